@@ -1,0 +1,3 @@
+from sparktf._context import context
+from sparktf.errors import *
+from sparktf.io import *

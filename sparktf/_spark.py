@@ -1,0 +1,174 @@
+"""Driver: sessions, and the differences between Spark's versions and between classic and Connect."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import shutil
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import pyarrow as pa
+from pyspark import SparkConf, SparkContext
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from sparktf.errors import ClusterError, SparkTFError
+
+Result = TypeVar("Result")
+_settings_lock = threading.RLock()
+
+
+def require_java() -> str:
+    """The path of the Java that Spark would start."""
+    home = os.environ.get("JAVA_HOME")
+    java = shutil.which(os.path.join(home, "bin", "java") if home else "java")
+    if java is None:
+        where = f"JAVA_HOME is {home}, which has no bin/java" if home else "none is on PATH"
+        raise ClusterError(
+            f"Spark needs Java, and {where}.\nInstall Java 17 (apt install "
+            "openjdk-17-jre-headless, or brew install openjdk@17), or point JAVA_HOME at it."
+        )
+    return java
+
+
+def existing_session() -> SparkSession | None:
+    connect = sys.modules.get("pyspark.sql.connect.session")
+    for kind in ([connect.SparkSession] if connect else []) + [SparkSession]:
+        with contextlib.suppress(Exception):  # each version has its own error for "none"
+            return kind.active()  # type: ignore[no-any-return]
+    return None
+
+
+def session(slots: int = 1) -> SparkSession:
+    """The running session; else the configured one; else a local one with room for `slots`."""
+    spark = existing_session()
+    if spark is not None:
+        return spark
+    builder = SparkSession.builder
+    submitted = "PYSPARK_GATEWAY_PORT" in os.environ
+    if not (submitted or "SPARK_REMOTE" in os.environ or SparkContext._active_spark_context):
+        require_java()
+        SparkContext._ensure_initialized()
+        asked = "--master" in os.environ.get("PYSPARK_SUBMIT_ARGS", "")
+        if not asked and SparkConf().get("spark.master", "local[*]") == "local[*]":
+            builder = builder.master(f"local[{max(slots, os.cpu_count() or 1)}]")
+    return builder.getOrCreate()
+
+
+def is_connect(spark: object) -> bool:
+    return type(spark).__module__.startswith("pyspark.sql.connect")
+
+
+def is_dataframe(value: object) -> bool:
+    # Spark 3.5's Connect DataFrame does not derive from the classic one.
+    return isinstance(value, DataFrame) or (
+        is_connect(value) and type(value).__name__ == "DataFrame"
+    )
+
+
+def require_dataframe(name: str, value: object) -> None:
+    if not is_dataframe(value):
+        raise TypeError(f"{name} must be a Spark DataFrame, not {type(value).__name__}.")
+
+
+def setting(spark: SparkSession, key: str) -> str | None:
+    value = None
+    with contextlib.suppress(Exception):  # Connect raises for some unset keys
+        value = spark.conf.get(key, None)
+    if value is None and not is_connect(spark):
+        value = spark.sparkContext.getConf().get(key)
+    return value
+
+
+def flag(spark: SparkSession, key: str) -> bool:
+    value = (setting(spark, key) or "false").strip().lower()
+    if value not in ("true", "false"):
+        raise ClusterError(f"{key} is {value!r}. Set it to true or false.")
+    return value == "true"
+
+
+def on_one_host(spark: SparkSession) -> bool:
+    """Whether the executors are known to share this process's disk."""
+    return not is_connect(spark) and spark.sparkContext.master.startswith("local")
+
+
+@contextlib.contextmanager
+def settings(spark: SparkSession, values: Mapping[str, str]) -> Iterator[None]:
+    """Change session settings that Spark offers no per-query option for."""
+    with _settings_lock if values else contextlib.nullcontext():
+        before = {key: spark.conf.get(key, None) for key in values}
+        try:
+            for key, value in values.items():
+                spark.conf.set(key, value)
+            yield
+        finally:
+            for key, old in before.items():
+                if old is None:
+                    spark.conf.unset(key)
+                else:
+                    spark.conf.set(key, old)
+
+
+def column(name: str) -> Column:
+    """The column with exactly this name, dots and backticks included."""
+    return F.col("`" + name.replace("`", "``") + "`")
+
+
+def by_position(df: DataFrame) -> DataFrame:
+    """`df` with plain names: Spark's mapInArrow trips over dots and backticks."""
+    return df.toDF(*(f"c{at}" for at in range(len(df.columns))))
+
+
+def arrow_udf() -> Any:
+    """Spark's scalar Arrow UDF decorator, or None before Spark 4.1."""
+    return getattr(F, "arrow_udf", None)
+
+
+class Shared:
+    """Bytes for the executors: a broadcast where there is one, else part of the task."""
+
+    def __init__(self, spark: SparkSession | None, data: bytes) -> None:
+        inline = spark is None or is_connect(spark) or len(data) < 1 << 19
+        self._held: Any = data if inline or spark is None else spark.sparkContext.broadcast(data)
+
+    def get(self) -> bytes:
+        return self._held if isinstance(self._held, bytes) else self._held.value
+
+
+def run_tasks(spark: SparkSession, work: Callable[[int], Result], tasks: int) -> list[Result]:
+    """`work(0)` to `work(tasks - 1)` on the executors. Our own errors come back as they are."""
+    return collect(spark.range(0, tasks, 1, tasks), lambda rows: work(next(rows)[0][0].as_py()))
+
+
+def collect(df: DataFrame, work: Callable[[Iterator[pa.RecordBatch]], Result]) -> list[Result]:
+    """The result of `work` on each partition. Our own errors come back as they are."""
+
+    def run(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        result: object
+        try:
+            result = work(iter(batches))
+        except SparkTFError as error:
+            result = error
+        for _ in batches:  # Spark reuses a Python worker only once its input is used up
+            pass
+        yield pa.RecordBatch.from_pydict({"result": [pickle.dumps(result)]})
+
+    results = [pickle.loads(row.result) for row in df.mapInArrow(run, "result binary").collect()]
+    for result in results:
+        if isinstance(result, SparkTFError):
+            raise result
+    return results
+
+
+def brief(error: BaseException) -> str:
+    """The line of a Spark error that says what happened, without Java's stack."""
+    lines = [line.strip() for line in str(error).splitlines()]
+    lines = [line for line in lines if line and not line.startswith(("at ", "An error occurred"))]
+    if "Traceback (most recent call last):" in str(error):
+        raised = [line for line in lines[1:] if line.split(":")[0].endswith(("Error", "Exception"))]
+        lines = raised or lines
+    return lines[0].lstrip(": ")[:600] if lines else type(error).__name__

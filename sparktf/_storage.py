@@ -1,0 +1,188 @@
+"""Any process: paths and URLs to file systems, and atomic writes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import posixpath
+import re
+import uuid
+from urllib.parse import unquote
+
+import pyarrow as pa
+from pyarrow import fs as pafs
+
+from sparktf.errors import DataError
+
+PathLike = str | os.PathLike[str]
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):(?://([^/]*)|(?=/))(.*)", re.DOTALL)
+_ALIASES = {"s3a": "s3", "s3n": "s3", "gcs": "gs"}
+
+
+def _split(url: PathLike) -> tuple[str, str, str]:
+    """Scheme, authority and path. As in Hadoop, `#`, `?` and spaces are part of the path."""
+    text = os.fspath(url)
+    if not text:
+        raise ValueError("The path is empty.")
+    match = _URL.fullmatch(text)
+    if match is None:
+        return "file", "", os.path.abspath(os.path.expanduser(text))
+    scheme, authority, path = match[1].lower(), match[2] or "", match[3]
+    if scheme == "dbfs":
+        return "file", "", posixpath.normpath(f"/dbfs/{authority}/{path}")
+    if scheme == "file":
+        if authority not in ("", "localhost"):
+            raise ValueError(
+                f"{text} names the host {authority!r}. Write file:///{authority}{path}"
+            )
+        # Path.as_uri() escapes; Spark does not.
+        if not os.path.exists(path) and os.path.exists(unquote(path)):
+            path = unquote(path)
+        return "file", "", os.path.normpath(path)
+    return _ALIASES.get(scheme, scheme), authority, path.rstrip("/")
+
+
+def is_local(url: PathLike) -> bool:
+    return _split(url)[0] == "file"
+
+
+def absolute(url: PathLike) -> str:
+    """A URL that means the same to Spark and to every process, whatever its working folder."""
+    scheme, _, path = _split(url)
+    text = os.fspath(url)
+    if scheme == "file" and not text.startswith("dbfs:"):
+        return f"file://{path}"
+    return text.rstrip("/")
+
+
+@functools.lru_cache(maxsize=32)
+def _remote(scheme: str, authority: str, s3_endpoint: str | None) -> pafs.FileSystem:
+    if scheme == "s3" and s3_endpoint:
+        # pyarrow 14 does not read the endpoint variables itself.
+        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+        return pafs.S3FileSystem(endpoint_override=s3_endpoint, region=region or "us-east-1")
+    if scheme in ("s3", "gs"):
+        return pafs.FileSystem.from_uri(f"{scheme}://{authority}")[0]
+    if scheme in ("hdfs", "viewfs"):
+        return pafs.FileSystem.from_uri(f"{scheme}://{authority or 'default'}/")[0]
+    raise LookupError(scheme)
+
+
+def resolve(url: PathLike) -> tuple[pafs.FileSystem, str]:
+    """The file system of `url`, and its path there."""
+    scheme, authority, path = _split(url)
+    if scheme == "file":
+        return pafs.LocalFileSystem(), path
+    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    try:
+        filesystem = _remote(scheme, authority, endpoint)
+        return filesystem, authority + path if scheme in ("s3", "gs") else path
+    except LookupError:
+        pass
+    except (OSError, pa.ArrowException) as error:
+        hint = (
+            "pyarrow needs libhdfs: set HADOOP_HOME, and CLASSPATH to `hadoop classpath --glob`."
+            if scheme in ("hdfs", "viewfs")
+            else "Check the bucket's name and this process's credentials."
+        )
+        raise DataError(f"Cannot open {url}: {error}\n{hint}") from None
+    try:
+        from fsspec.core import url_to_fs
+
+        other, path = url_to_fs(os.fspath(url))
+    except (ImportError, ValueError) as error:
+        raise DataError(
+            f"Cannot open {url}: {error}\nInstall fsspec and its package for {scheme}://."
+        ) from None
+    return pafs.PyFileSystem(pafs.FSSpecHandler(other)), path
+
+
+def info(url: PathLike) -> pafs.FileInfo:
+    filesystem, path = resolve(url)
+    return filesystem.get_file_info(path)
+
+
+def exists(url: PathLike) -> bool:
+    return bool(info(url).type != pafs.FileType.NotFound)
+
+
+def list_files(url: PathLike) -> dict[str, pafs.FileInfo]:
+    """Every file below a folder, by relative path, sorted. A single file has the name ""."""
+    filesystem, path = resolve(url)
+    try:
+        root = filesystem.get_file_info(path)
+        if root.is_file:
+            return {"": root}
+        found = filesystem.get_file_info(pafs.FileSelector(path, True, recursive=True))
+    except OSError as error:
+        raise DataError(f"Cannot list {url}: {error}") from None
+    prefix = len(path.strip("/")) + 1
+    return dict(sorted((f.path.lstrip("/")[prefix:], f) for f in found if f.is_file))
+
+
+def list_data_files(url: PathLike) -> dict[str, pafs.FileInfo]:
+    """As `list_files`, less the markers and checksums that Spark and Hive skip too."""
+    files = list_files(url)
+    if "_SUCCESS" not in files and any(name.startswith("_temporary/") for name in files):
+        raise DataError(
+            f"{url} holds an unfinished write: it has _temporary and no _SUCCESS. "
+            "Wait for the job that writes it, or run that job again."
+        )
+    if any(name.startswith(("_delta_log/", ".hoodie/")) for name in files) or any(
+        name.startswith("metadata/") and name.endswith(".metadata.json") for name in files
+    ):
+        raise DataError(
+            f"{url} is a Delta, Hudi or Iceberg table, whose files include deleted rows. "
+            "Read it with Spark and pass the DataFrame."
+        )
+    return {name: file for name, file in files.items() if not _hidden(name)}
+
+
+def _hidden(name: str) -> bool:
+    return name.endswith("_$folder$") or any(
+        part.startswith(".") or (part.startswith("_") and "=" not in part)
+        for part in name.split("/")
+    )
+
+
+def join(url: str, name: str) -> str:
+    return f"{url}/{name}" if name else url
+
+
+def read_bytes(url: PathLike) -> bytes:
+    filesystem, path = resolve(url)
+    with filesystem.open_input_stream(path, compression=None) as stream:
+        return bytes(stream.read())
+
+
+def write_bytes(url: PathLike, data: bytes) -> None:
+    """Write a file that is either whole or absent."""
+    filesystem, path = resolve(url)
+    if filesystem.type_name in ("s3", "gcs"):  # an object appears only once it is complete
+        with filesystem.open_output_stream(path, compression=None) as stream:
+            stream.write(data)
+        return
+    folder, name = posixpath.split(path)
+    filesystem.create_dir(folder)
+    partial = f"{folder}/.{name}.{uuid.uuid4().hex}.partial"
+    try:
+        with filesystem.open_output_stream(partial, compression=None) as stream:
+            stream.write(data)
+        filesystem.move(partial, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            filesystem.delete_file(partial)
+        raise
+
+
+def remove(url: PathLike) -> None:
+    """Remove a file or a folder, if it is there."""
+    filesystem, path = resolve(url)
+    kind = filesystem.get_file_info(path).type
+    with contextlib.suppress(FileNotFoundError):
+        if kind == pafs.FileType.Directory:
+            filesystem.delete_dir(path)
+        elif kind == pafs.FileType.File:
+            filesystem.delete_file(path)

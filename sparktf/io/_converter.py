@@ -1,0 +1,137 @@
+"""Driver: `make_spark_converter`, and the handle that it gives to workers."""
+
+from __future__ import annotations
+
+import os
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from pyspark.sql import DataFrame
+
+from sparktf import _spark, _storage
+from sparktf._checks import whole_number
+from sparktf.errors import DataError
+from sparktf.io import _cache, _columns, _petastorm
+from sparktf.io._parquet import ParquetSource
+from sparktf.io._survey import survey
+from sparktf.io._table import Table
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+
+class SparkDatasetConverter(Table):
+    """A small, picklable handle on Parquet files. `make_spark_converter` makes it."""
+
+    PARENT_CACHE_DIR_URL_CONF = _cache.PETASTORM_CACHE_DIR_SETTING
+    _source: ParquetSource
+
+    def __init__(
+        self, source: ParquetSource, dtype: str | None, cache: str | None, engine: str
+    ) -> None:
+        super().__init__(source, dtype)
+        self._cache = cache
+        self._engine = engine
+        self._deleted = False
+
+    def __repr__(self) -> str:
+        return f"<SparkDatasetConverter of {len(self)} rows at {self.cache_dir_url}>"
+
+    @property
+    def cache_dir_url(self) -> str:
+        """The folder that holds the Parquet files."""
+        return self._source.url
+
+    @property
+    def file_urls(self) -> list[str]:
+        return [_storage.join(self._source.url, file.name) for file in self._source.files]
+
+    @property
+    def dataset_size(self) -> int:
+        return len(self)
+
+    def make_tf_dataset(
+        self,
+        batch_size: int | None = None,
+        prefetch: int | None = None,
+        num_epochs: int | None = None,
+        workers_count: int | None = None,
+        shuffling_queue_capacity: int | None = None,
+        **petastorm_reader_kwargs: Any,
+    ) -> AbstractContextManager[tf.data.Dataset]:
+        """Petastorm's interface: a context manager for batches of namedtuples, endless by default.
+
+        Here `batch_size` is the size on one shard, and nothing is sharded without `cur_shard`.
+        """
+        options = _petastorm.Options(
+            whole_number("batch_size", batch_size or 32),
+            prefetch,
+            None if num_epochs is None else whole_number("num_epochs", num_epochs),
+            whole_number("workers_count", 4 if workers_count is None else workers_count),
+            shuffling_queue_capacity,
+            petastorm_reader_kwargs,
+        )
+        self._require_present()
+        if self._engine == "petastorm":
+            return _petastorm.through_petastorm(self._source, options)
+        return _petastorm.through_arrow(self, options)
+
+    def _require_present(self) -> None:
+        if self._deleted:
+            raise DataError(f"The cache {self.cache_dir_url} was deleted. Make a new converter.")
+
+    def _leaves(self, *args: Any, **kwargs: Any) -> list[_columns.Leaf]:
+        self._require_present()
+        return super()._leaves(*args, **kwargs)
+
+    def delete(self) -> None:
+        """Remove the cache. Files that were given by URL are never removed."""
+        if self._cache is not None:
+            _cache.remove(self._cache)
+            self._deleted = True
+
+
+def make_spark_converter(
+    df: DataFrame | _storage.PathLike,
+    parquet_row_group_size_bytes: int | None = None,
+    compression_codec: str | None = None,
+    dtype: str | None = "float32",
+    *,
+    cache_dir: _storage.PathLike | None = None,
+    engine: str = "arrow",
+) -> SparkDatasetConverter:
+    """Write a DataFrame to Parquet once, and return a handle that streams it into tf.data.
+
+    Args:
+        df: A DataFrame, or the path or URL of Parquet files, which are read in place.
+        parquet_row_group_size_bytes: The size of the cache's row groups; 2 MiB by default.
+        compression_codec: The cache's compression; snappy by default.
+        dtype: The type of float, double and decimal columns. None keeps doubles as doubles.
+        cache_dir: Where the cache goes: by default the Spark setting `sparktf.cacheDir`, or the
+            temporary folder. On a cluster every worker must be able to read it.
+        engine: "petastorm" makes `make_tf_dataset` read through the real petastorm.
+    """
+    if dtype not in ("float32", "float64", None):
+        raise ValueError(f'dtype must be "float32", "float64" or None, not {dtype!r}.')
+    if engine not in ("arrow", "petastorm"):
+        raise ValueError(f'engine must be "arrow" or "petastorm", not {engine!r}.')
+    codec = (compression_codec or "snappy").lower()
+    if codec not in _cache.CODECS:
+        raise ValueError(f"compression_codec must be one of {_cache.CODECS}, not {codec!r}.")
+    group_bytes = _cache.ROW_GROUP_BYTES
+    if parquet_row_group_size_bytes is not None:
+        group_bytes = whole_number("parquet_row_group_size_bytes", parquet_row_group_size_bytes)
+    if engine == "petastorm":
+        _petastorm.require_petastorm()
+    if isinstance(df, (str, os.PathLike)):
+        source = survey(_storage.absolute(df), _spark.existing_session())
+        return SparkDatasetConverter(source, dtype, None, engine)
+    _spark.require_dataframe("df", df)
+    if df.isStreaming:
+        raise DataError("A streaming DataFrame has no end. Convert each batch in foreachBatch.")
+    _columns.require_supported(df.schema)
+    if engine == "petastorm":
+        df = _petastorm.with_petastorm_types(df, dtype)
+    parent = _cache.parent_folder(df.sparkSession, cache_dir)
+    cache, source = _cache.write(df, parent, group_bytes, codec)
+    return SparkDatasetConverter(source, dtype, cache, engine)

@@ -1,0 +1,236 @@
+"""Driver and executors: TFRecord files to DataFrames and back, with no jar."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import os
+import re
+import shutil
+import tempfile
+import uuid
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from pyspark import TaskContext
+from pyspark.sql import DataFrame
+from pyspark.sql import types as T
+from pyspark.sql.pandas.types import from_arrow_type, to_arrow_schema
+
+from sparktf import _shipping, _spark, _storage
+from sparktf.errors import DataError
+from sparktf.io import _arrow, _cache, _columns, _example_encoding
+
+_BATCH_BYTES = 4 << 20
+
+
+def write_tfrecords(
+    df: DataFrame,
+    path: _storage.PathLike,
+    *,
+    compression: str | None = None,
+    record_type: str | None = None,
+) -> None:
+    """Write one TFRecord file for each partition into a new folder.
+
+    `compression` is None or "gzip". `record_type` is "Example" or "SequenceExample"; by default
+    it is the latter where a column is an array of arrays, which becomes a feature list.
+    Floats are stored as float32, which is all that the format has. A null leaves its feature out.
+    """
+    _spark.require_dataframe("df", df)
+    if (compression or "gzip").lower() != "gzip":
+        raise ValueError(f'compression must be None or "gzip", not {compression!r}.')
+    if record_type not in (None, "Example", "SequenceExample"):
+        raise ValueError(
+            f'record_type must be "Example" or "SequenceExample", not {record_type!r}.'
+        )
+    _columns.require_supported(df.schema)
+    leaves = [_example_encoding.leaf_of(f.name, f.type) for f in to_arrow_schema(df.schema)]
+    nested = [leaf.path[0] for leaf in leaves if len(leaf.dims) == 2]
+    if nested and record_type == "Example":
+        raise DataError(f'Column {nested[0]!r} is nested. Pass record_type="SequenceExample".')
+    url, spark, names = _storage.absolute(path), df.sparkSession, df.columns
+    if _storage.list_files(url):
+        raise FileExistsError(f"{url} already holds files. Choose a new folder, or remove it.")
+    staging = f"{url}/_temporary"
+
+    def write(batches: Iterator[pa.RecordBatch]) -> str:
+        import tensorflow as tf
+
+        task = TaskContext.get()
+        assert task is not None
+        # A name for each attempt, so that a retried task cannot leave its rows twice.
+        name = f"part-{task.partitionId():05d}-{uuid.uuid4().hex[:8]}.tfrecord"
+        name += ".gz" if compression else ""
+        filesystem, folder = _storage.resolve(staging)
+        with tempfile.NamedTemporaryFile() as local:
+            with tf.io.TFRecordWriter(local.name, "GZIP" if compression else "") as writer:
+                for batch in batches:
+                    for record in _example_encoding.encode(names, batch, bool(nested)).to_pylist():
+                        writer.write(record)
+            with filesystem.open_output_stream(f"{folder}/{name}", compression=None) as stream:
+                shutil.copyfileobj(local, stream)
+        return name
+
+    _shipping.prepare(spark)
+    filesystem, folder = _storage.resolve(url)
+    try:
+        filesystem.create_dir(f"{folder}/_temporary")
+        if not _spark.on_one_host(spark):
+            _cache.require_shared(spark, staging, "Write to S3, HDFS or a shared mount.")
+        for name in _spark.collect(_spark.by_position(df), write):
+            filesystem.move(f"{folder}/_temporary/{name}", f"{folder}/{name}")
+        _storage.write_bytes(f"{url}/_SUCCESS", b"")
+    finally:
+        if _storage.exists(f"{url}/_SUCCESS") or not any(
+            name.startswith("part-") for name in _storage.list_files(url)
+        ):  # otherwise it stays, to mark the folder as unfinished
+            _storage.remove(staging)
+
+
+def read_tfrecords(path: _storage.PathLike, schema: T.StructType | str | None = None) -> DataFrame:
+    """Read a TFRecord file, a folder of them, or a pattern such as `train-*`; gzip too.
+
+    Without `schema` every record is read once to infer it: a feature that always has one value
+    is a scalar column, and bytes that are always UTF-8 are strings. A missing feature is null.
+    """
+    url = _storage.absolute(path)
+    folder, _, pattern = url.rpartition("/")
+    if re.search(r"[*?\[]", pattern) and not _storage.exists(url):
+        names = fnmatch.filter(_storage.list_data_files(folder), pattern)
+    else:
+        folder, names = url, list(_storage.list_data_files(url))
+    files = [_storage.join(folder, name) for name in names]
+    if not files:
+        raise DataError(f"There are no TFRecord files at {url}.")
+    spark = _spark.session()
+    _shipping.prepare(spark)
+    tasks = min(len(files), 2000)
+
+    def share(task: int) -> list[str]:
+        return files[len(files) * task // tasks : len(files) * (task + 1) // tasks]
+
+    if schema is None:
+        found: dict[str, _Feature] = {}
+        for part in _spark.run_tasks(spark, lambda task: _infer(share(task)), tasks):
+            _merge(found, part.items())
+        if not found:
+            raise DataError(f"{url} has no features to infer a schema from. Pass schema=.")
+        schema = T.StructType([T.StructField(n, found[n].spark_type()) for n in sorted(found)])
+    elif isinstance(schema, str):
+        schema = spark.createDataFrame([], schema).schema
+    wanted = to_arrow_schema(schema)
+    for field in wanted:
+        _example_encoding.leaf_of(field.name, field.type)
+
+    def read(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for task in (task for batch in batches for task in batch.column(0).to_pylist()):
+            for rows, columns in _batches(share(task)):
+                arrays = [_conform(columns.get(f.name), f.type, f.name, rows) for f in wanted]
+                yield pa.RecordBatch.from_arrays(arrays, names=wanted.names)
+
+    return spark.range(0, tasks, 1, tasks).mapInArrow(read, schema)
+
+
+def _batches(files: Sequence[str]) -> Iterator[tuple[int, dict[str, pa.Array]]]:
+    import tensorflow as tf
+
+    from sparktf.io import _example_decoding
+
+    for url in files:
+        try:
+            with _local_file(url) as path:
+                records = tf.data.TFRecordDataset(path, "GZIP" if _is_gzip(path) else "")
+                size = max((len(record.numpy()) for record in records.take(16)), default=1)
+                for batch in records.batch(max(1, min(4096, _BATCH_BYTES // (size or 1)))):
+                    yield len(batch), _example_decoding.decode(batch)
+        except (OSError, tf.errors.OpError) as error:
+            cause = re.sub(r"\{\{.*?\}\}|\[Op:.*", "", str(error)).strip()
+            raise DataError(f"Cannot read {url} as TFRecords of Examples: {cause}") from None
+
+
+@contextlib.contextmanager
+def _local_file(url: str) -> Iterator[str]:
+    filesystem, path = _storage.resolve(url)
+    if _storage.is_local(url):
+        yield path
+        return
+    with tempfile.NamedTemporaryFile() as local:  # TensorFlow cannot open s3:// or hdfs://
+        with filesystem.open_input_stream(path, compression=None) as stream:
+            shutil.copyfileobj(stream, local)
+        local.flush()
+        yield local.name
+
+
+def _is_gzip(path: str) -> bool:
+    with open(path, "rb") as file, contextlib.suppress(zlib.error):
+        zlib.decompressobj(31).decompress(file.read(4096), 1 << 16)
+        return os.path.getsize(path) > 12
+    return False
+
+
+@dataclass(frozen=True)
+class _Feature:
+    item: pa.DataType  # null while no value has been seen
+    depth: int
+    single: bool
+    text: bool
+
+    def spark_type(self) -> T.DataType:
+        is_text = pa.types.is_null(self.item) or (pa.types.is_binary(self.item) and self.text)
+        kind = T.StringType() if is_text else from_arrow_type(self.item)
+        for _ in range(2 if self.depth == 2 else not self.single):
+            kind = T.ArrayType(kind)
+        return kind
+
+
+def _infer(files: Sequence[str]) -> dict[str, _Feature]:
+    found: dict[str, _Feature] = {}
+    for _, columns in _batches(files):
+        for name, array in columns.items():
+            items, depth = array.flatten(), 1
+            if _arrow.is_list(items.type):
+                items, depth = items.flatten(), 2
+            single = bool((_arrow.lengths(array.drop_null()) == 1).all())
+            text = not pa.types.is_binary(items.type) or _arrow.is_utf8(items)
+            _merge(found, [(name, _Feature(items.type, depth, single, text))])
+    return found
+
+
+def _merge(found: dict[str, _Feature], more: Iterable[tuple[str, _Feature]]) -> None:
+    for name, new in more:
+        old = found.get(name, new)
+        items = {old.item, new.item} - {pa.null()} or {pa.null()}
+        if len(items) > 1 or old.depth != new.depth:
+            raise DataError(
+                f"The feature {name!r} is {old.spark_type().simpleString()} in some records and "
+                f"{new.spark_type().simpleString()} in others. Read those files separately."
+            )
+        found[name] = _Feature(
+            items.pop(), new.depth, old.single and new.single, old.text and new.text
+        )
+
+
+def _conform(array: pa.Array | None, kind: pa.DataType, name: str, rows: int) -> pa.Array:
+    """Lists of values as the schema's type, or an error: nothing is cut off or rounded."""
+    if array is None:
+        return pa.nulls(rows, kind)
+    if _arrow.is_list(array.type):
+        sizes, items = _arrow.lengths(array), array.flatten()
+        edges = _arrow.offsets(sizes)
+        if _arrow.is_list(kind):
+            mask = np.append(_arrow.to_numpy(array.is_null()), False)
+            inner = _conform(items, kind.value_type, name, len(items))
+            return pa.ListArray.from_arrays(pa.array(edges, pa.int32(), mask=mask), inner, kind)
+        if sizes.max(initial=0) > 1:
+            raise DataError(f"The feature {name!r} has several values. Declare it as an array.")
+        return _conform(items.take(pa.array(edges[:-1], mask=sizes == 0)), kind, name, rows)
+    if array.null_count == len(array):
+        return pa.nulls(rows, kind)
+    with contextlib.suppress(pa.ArrowException):
+        if _arrow.is_bytes(kind) == _arrow.is_bytes(array.type):
+            return (array.cast(pa.int32()) if pa.types.is_date(kind) else array).cast(kind)
+    raise DataError(f"The feature {name!r} holds {array.type}, which does not fit {kind}.")

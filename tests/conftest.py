@@ -1,0 +1,35 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["PYSPARK_PYTHON"] = sys.executable
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def spark():
+    """A local[4] session, which lasts until a test asks for another kind."""
+    from tests.sessions import session
+
+    return session()
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not os.environ.get("SPARKTF_DATA"):
+        pytest.skip("SPARKTF_DATA does not name the folder of real data sets")
+    return Path(os.environ["SPARKTF_DATA"])

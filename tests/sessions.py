@@ -1,0 +1,40 @@
+"""One Spark session at a time, replaced only when a test needs other settings."""
+
+import os
+from pathlib import Path
+
+import pyspark
+from pyspark import SparkContext
+from pyspark.sql import SparkSession
+
+os.environ.setdefault("SPARK_HOME", str(Path(pyspark.__file__).parent))
+os.environ.setdefault("SPARK_SCALA_VERSION", "2.12" if pyspark.__version__ < "4" else "2.13")
+
+_current = {}
+
+
+def stop():
+    spark = _current.pop("spark", None)
+    if spark is not None:
+        spark.stop()
+        # The first session's settings became the JVM's properties, and would outlive it.
+        for key in _current["key"][1]:
+            SparkContext._jvm.System.clearProperty(key)
+
+
+def session(master="local[4]", settings=None):
+    key = (master, dict(settings or {}))
+    if "spark" not in _current or _current["key"] != key:
+        stop()
+        builder = SparkSession.builder.master(master)
+        defaults = {
+            "spark.ui.enabled": "false",
+            "spark.ui.showConsoleProgress": "false",
+            "spark.sql.shuffle.partitions": "2",
+            "spark.driver.memory": "2g",
+        }
+        for name, value in {**defaults, **key[1]}.items():
+            builder = builder.config(name, value)
+        _current.update(key=key, spark=builder.getOrCreate())
+        _current["spark"].sparkContext.setLogLevel("ERROR")
+    return _current["spark"]
