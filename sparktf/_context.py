@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from sparktf.errors import SparkTFError
 
@@ -29,3 +31,16 @@ def context() -> WorkerContext:
             "Call it inside the function that you pass to runner.run()."
         )
     return current
+
+
+@dataclass
+class Activity:
+    """What this process is doing, for the task that watches it for stalls."""
+
+    phase: str = "starting"  # see runner._verdict.Status
+    steps: int = 0
+    waiting: bool = False  # for other ranks, but not inside TensorFlow
+    report: Callable[[Mapping[str, Any]], None] = lambda message: None
+
+
+activity = Activity()

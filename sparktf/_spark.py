@@ -138,6 +138,11 @@ class Shared:
     def get(self) -> bytes:
         return self._held if isinstance(self._held, bytes) else self._held.value
 
+    def release(self) -> None:
+        if not isinstance(self._held, bytes):
+            with contextlib.suppress(Exception):  # the session has stopped, and took it along
+                self._held.destroy()
+
 
 def run_tasks(spark: SparkSession, work: Callable[[int], Result], tasks: int) -> list[Result]:
     """`work(0)` to `work(tasks - 1)` on the executors. Our own errors come back as they are."""

@@ -157,7 +157,7 @@ def read_bytes(url: PathLike) -> bytes:
         return bytes(stream.read())
 
 
-def write_bytes(url: PathLike, data: bytes) -> None:
+def write_bytes(url: PathLike, data: bytes | memoryview) -> None:
     """Write a file that is either whole or absent."""
     filesystem, path = resolve(url)
     if filesystem.type_name in ("s3", "gcs"):  # an object appears only once it is complete

@@ -18,7 +18,10 @@ class TrainingError(SparkTFError):
 
     `rank` and `host` name the first worker to fail, or are None where Spark does not say.
     `traceback` is that worker's whole traceback, and `log_tail` its last lines of output.
+    `result` is what `train_fn` returned, where only the evaluator failed.
     """
+
+    result: object = None
 
     def __init__(
         self,

@@ -11,7 +11,6 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 
-import pyarrow as pa
 from pyspark.sql import DataFrame, Observation, SparkSession
 from pyspark.sql import functions as F
 

@@ -27,16 +27,25 @@ from sparktf.io._sharding import Piece
 _PARCELS = "route int, frame int, position bigint, rows binary"
 
 
-def route(spark: SparkSession, frames: Sequence[DataFrame], workers: int, tasks: int) -> DataFrame:
-    """One partition for each task. The first `workers` hold even shares of every frame."""
+def route(
+    spark: SparkSession,
+    frames: Sequence[DataFrame],
+    tasks: int,
+    workers: Sequence[int],
+    copies: Sequence[Sequence[int]],
+) -> DataFrame:
+    """One partition for each task.
+
+    The tasks in `workers` get even shares of every frame. Those in `copies[i]` get all of frame i.
+    """
     if not frames:
         return spark.range(0, tasks, 1, tasks)
-    keys = _routing_keys(spark, tasks)[:workers]
+    keys = _routing_keys(spark, tasks)
     parcels = []
     for number, df in enumerate(frames):
-        _columns.require_supported(df.schema)
-        numbered = _spark.by_position(df)
-        parcels.append(numbered.mapInArrow(functools.partial(_deal, number, keys), _PARCELS))
+        shares, whole = ([keys[task] for task in group] for group in (workers, copies[number]))
+        deal = functools.partial(_deal, number, shares, whole)
+        parcels.append(_spark.by_position(df).mapInArrow(deal, _PARCELS))
     return functools.reduce(lambda a, b: a.union(b), parcels).repartition(tasks, "route")
 
 
@@ -50,7 +59,7 @@ def _routing_keys(spark: SparkSession, tasks: int) -> list[int]:
 
 
 def _deal(
-    frame: int, keys: Sequence[int], batches: Iterable[pa.RecordBatch]
+    frame: int, keys: Sequence[int], whole: Sequence[int], batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     task = TaskContext.get()
     assert task is not None
@@ -61,12 +70,13 @@ def _deal(
         for offset, rows in enumerate(_sharding.even_shares(len(batch), len(keys))):
             if rows:
                 data = _arrow.serialize(batch.slice(start, rows).combine_chunks()).to_pybytes()
+                routes = [keys[(turn + offset) % len(keys)], *whole]
                 yield pa.RecordBatch.from_pydict(
                     {
-                        "route": pa.array([keys[(turn + offset) % len(keys)]], pa.int32()),
-                        "frame": pa.array([frame], pa.int32()),
-                        "position": pa.array([next(positions)], pa.int64()),
-                        "rows": pa.array([data], pa.binary()),
+                        "route": pa.array(routes, pa.int32()),
+                        "frame": pa.array([frame] * len(routes), pa.int32()),
+                        "position": pa.array([next(positions)] * len(routes), pa.int64()),
+                        "rows": pa.array([data] * len(routes), pa.binary()),
                     }
                 )
             start += rows
@@ -101,6 +111,7 @@ class SpillSource:
 
     @classmethod
     def like(cls, df: DataFrame) -> SpillSource:
+        _columns.require_supported(df.schema)
         return cls(to_arrow_schema(df.schema))
 
     def shares(self, workers: int) -> list[int]:
@@ -145,14 +156,19 @@ def receive(
 
 
 def agree(
-    sources: Sequence[SpillSource], index: int, workers: int, gather: Callable[[str], list[str]]
+    sources: Sequence[SpillSource],
+    task: int,
+    workers: Sequence[int],
+    gather: Callable[[str], list[str]],
 ) -> None:
     """Share row counts and profiles, so that all workers plan the same steps and shapes."""
     mine = [(sum(parcel[1] for parcel in s.parcels), s.profile) for s in sources]
     replies = gather(base64.b64encode(pickle.dumps(mine)).decode())
-    everyone = [pickle.loads(base64.b64decode(reply)) for reply in replies[:workers]]
+    everyone = [pickle.loads(base64.b64decode(replies[worker])) for worker in workers]
     for at, source in enumerate(sources):
-        source.index, source.counts = index, [theirs[at][0] for theirs in everyone]
-        source.rows, source.profile = sum(source.counts), {}
+        counts = [theirs[at][0] for theirs in everyone]
+        source.rows, source.profile = sum(counts), {}
+        source.index = workers.index(task) if task in workers else 0
+        source.counts = counts if task in workers else [source.rows]
         for theirs in everyone:
             _profile.merge(source.profile, theirs[at][1].items())

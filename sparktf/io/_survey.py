@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import datetime
 import functools
-import pickle
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any

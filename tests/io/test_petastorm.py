@@ -90,14 +90,14 @@ def test_same_tensors_as_petastorm(df):
 @needs_petastorm
 def test_real_engine_transforms_filters_and_refuses_nulls(df):
     from petastorm import TransformSpec
-    from petastorm.predicates import in_set
+    from petastorm.predicates import in_lambda
 
     frame = df.selectExpr("id", "x", "nullif(id, 3) gap")
     converter = make_spark_converter(frame, engine="petastorm")
     with converter.make_tf_dataset(
         num_epochs=1,
         schema_fields=["id", "x"],
-        predicate=in_set({4, 50}, "id"),
+        predicate=in_lambda(["id"], lambda ids: ids.isin([4, 50])),
         transform_spec=TransformSpec(lambda rows: rows.assign(x=rows.x * 4)),
     ) as dataset:
         assert sorted(columns(dataset).x) == [8, 100]

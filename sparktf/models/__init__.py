@@ -1,0 +1,1 @@
+"""Keras models to bytes and back. Nothing here is public."""

@@ -1,0 +1,45 @@
+"""Any process: cloudpickle, taught to carry Keras objects and TensorFlow's variables and tables.
+
+These bytes only pass between processes of one program; they are never stored. Keras's own formats
+would not do: they need `get_config` on every class, and cannot build a subclassed model again.
+"""
+
+from __future__ import annotations
+
+import io
+import linecache
+import marshal
+import sys
+import types
+from typing import Any
+
+import cloudpickle
+
+
+class Pickler(cloudpickle.CloudPickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):
+            return _code, (marshal.dumps(value), linecache.getlines(value.co_filename))
+        if "tensorflow" in sys.modules and not isinstance(value, type):
+            roots = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+            if roots & {"keras", "tf_keras", "tensorflow"}:
+                from sparktf.models import _keras_objects, _tensorflow_objects
+
+                reduced = _keras_objects.reduce(value, roots) or _tensorflow_objects.reduce(value)
+                if reduced is not None:
+                    return reduced
+        return super().reducer_override(value)
+
+
+def _code(data: bytes, source: list[str]) -> types.CodeType:
+    """Code with its file's name and text, which tracebacks and AutoGraph both need."""
+    code = marshal.loads(data)
+    if source:
+        linecache.cache[code.co_filename] = (0, None, source, code.co_filename)
+    return code
+
+
+def dumps(value: object) -> bytes:
+    buffer = io.BytesIO()
+    Pickler(buffer).dump(value)
+    return buffer.getvalue()

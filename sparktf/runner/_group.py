@@ -1,0 +1,117 @@
+"""Barrier task: the tasks' own link, through task 0, which ends all ranks when one fails.
+
+It does not pass through the driver, which workers cannot always reach.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from sparktf.runner._channel import Channel, Message, Server
+from sparktf.runner._job import EVALUATOR, Failure
+from sparktf.runner._verdict import Status, find_stall, first_cause
+
+# An error in a collective is usually the echo of another rank's death, which is reported next.
+_ECHO_SECONDS = 2.0
+
+
+class Hub:
+    """Answers each status with the state of the whole group."""
+
+    def __init__(
+        self, host: str, secret: bytes, roles: Sequence[str], stall_timeout: float
+    ) -> None:
+        self._statuses = [Status(role) for role in roles]
+        self._heard = [time.monotonic()] * len(roles)
+        self._stall_timeout = stall_timeout
+        self._failures: dict[int | None, Failure] = {}
+        self._judged = 0.0
+        self._lock = threading.Lock()
+        self._server = Server(host, secret, self._serve)
+        self.port = self._server.port
+
+    def _serve(self, channel: Channel) -> None:
+        ranks = set()
+
+        def answer(message: Message) -> None:
+            ranks.add(message["rank"])
+            with self._lock:
+                reply = self._update(message)
+            channel.send(reply)
+
+        channel.listen(answer)
+        with self._lock:
+            for rank in ranks:
+                if self._statuses[rank].phase not in ("done", "failed"):
+                    self._fail(Failure("lost", rank, "was lost: its Spark task ended."))
+
+    def _fail(self, failure: Failure) -> None:
+        self._failures.setdefault(failure.rank, replace(failure, time=time.monotonic()))
+
+    def _update(self, message: Message) -> Message:
+        rank, now = message["rank"], time.monotonic()
+        self._statuses[rank], self._heard[rank] = Status(**message["status"]), now
+        if message["failure"] and self._statuses[rank].role != EVALUATOR:
+            self._fail(Failure(**message["failure"]))
+        if now - self._judged > 0.5 and not self._failures:
+            self._judged = now
+            aged = zip(self._statuses, self._heard, strict=True)
+            statuses = [replace(status, silent=status.silent + now - at) for status, at in aged]
+            stall = find_stall(statuses, self._stall_timeout)
+            if stall:
+                self._fail(stall)
+        cause = first_cause(self._failures.values())
+        if cause and (cause.kind != "peer" or now - cause.time > _ECHO_SECONDS):
+            return {"stop": True, "cause": asdict(cause)}
+        trainers = [status for status in self._statuses if status.role != EVALUATOR]
+        if trainers[0].role != "worker":  # under parameter servers, only the chief returns
+            trainers = trainers[:1]
+        trained = all(status.phase == "done" for status in trainers)
+        evaluating = any(
+            s.role == EVALUATOR and s.phase not in ("done", "failed") for s in self._statuses
+        )
+        return {"trained": trained, "stop": trained and not evaluating}
+
+    def close(self) -> None:
+        self._server.close(linger=3.0)
+
+
+class Member:
+    """One task's end of the link."""
+
+    def __init__(self, address: tuple[str, int], secret: bytes, rank: int, timeout: float) -> None:
+        self._channel = Channel.connect(address, secret, min(timeout, 30.0))
+        self._rank, self._timeout = rank, timeout
+        self._reply: Message = {}
+        self._heard = time.monotonic()
+        self._answered = threading.Event()
+        self._answered.set()
+        self._listener = threading.Thread(
+            target=self._channel.listen, args=(self._note,), daemon=True
+        )
+        self._listener.start()
+
+    def _note(self, message: Message) -> None:
+        self._reply, self._heard = message, time.monotonic()
+        self._answered.set()
+
+    def report(self, status: Status, failure: Failure | None) -> Message:
+        """Send this task's status, and return the latest word on the group."""
+        if self._answered.is_set():
+            self._answered.clear()
+            message = {"rank": self._rank, "status": asdict(status)}
+            with contextlib.suppress(OSError):
+                self._channel.send({**message, "failure": failure and asdict(failure)})
+            self._answered.wait(0.2)
+        lost = not self._listener.is_alive() or time.monotonic() - self._heard > self._timeout + 2
+        if lost and not self._reply.get("stop"):
+            cause = Failure("lost", 0, f"was lost: rank {self._rank} can no longer reach it.")
+            return {"stop": True, "cause": asdict(cause)}
+        return self._reply
+
+    def close(self) -> None:
+        self._channel.close()

@@ -1,0 +1,1 @@
+"""What happens to Keras inside a child process. Nothing here is public."""

@@ -1,0 +1,85 @@
+"""Child process: cutting batches among replicas."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from sparktf.errors import DataError
+
+
+def element(arguments: Sequence[Any]) -> Any:
+    """The element whose parts tf.data spread over a function's arguments."""
+    return arguments[0] if len(arguments) == 1 else tuple(arguments)
+
+
+def rows_of(batch: Any) -> Any:
+    for tensor in tf.nest.flatten(batch):
+        if isinstance(tensor, tf.RaggedTensor):
+            return tensor.nrows(tf.int32)
+        if tensor is not None and tensor.shape.rank != 0:
+            return tf.shape(tensor)[0]
+    raise DataError("The dataset's elements have no batch dimension. Call .batch() on it.")
+
+
+def take_rows(batch: Any, start: Any, stop: Any) -> Any:
+    def take(tensor: Any) -> Any:
+        if tensor is None or tensor.shape.rank == 0:
+            return tensor
+        if isinstance(tensor, tf.SparseTensor):
+            first = tf.one_hot(0, tensor.shape.rank, dtype=tf.int64)
+            begin, rows = tf.cast(start, tf.int64), tf.cast(stop - start, tf.int64)
+            size = first * rows + (1 - first) * tensor.dense_shape
+            part = tf.sparse.slice(tensor, first * begin, size)
+            shape = tf.stack([rows, *(n or size[at + 1] for at, n in enumerate(tensor.shape[1:]))])
+            return tf.SparseTensor(part.indices, part.values, shape)
+        return tensor[start:stop]
+
+    return tf.nest.map_structure(take, batch)
+
+
+def cut(batch: Any, first: int, count: int, parts: int) -> tuple[Any, ...]:
+    """Parts `first` to `first + count` of a batch cut into `parts` nearly equal ones."""
+    if parts == 1:
+        return (batch,)
+    rows = rows_of(batch)
+    edges = [
+        at * (rows // parts) + tf.minimum(at, rows % parts)
+        for at in range(first, first + count + 1)
+    ]
+    return tuple(take_rows(batch, edges[at], edges[at + 1]) for at in range(count))
+
+
+def any_size(spec: Any) -> Any:
+    """`spec` with the batch size left open, so that one trace serves all batches."""
+    if not isinstance(spec, (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)):
+        return None
+    if not spec.shape.rank:
+        return spec
+    shape = [None, *spec.shape[1:]]
+    if isinstance(spec, tf.RaggedTensorSpec):
+        return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
+    return type(spec)(shape, spec.dtype)
+
+
+def no_rows(spec: Any) -> Any:
+    if spec is None:
+        return None
+    shape = [size or 0 for size in spec.shape] if spec.shape.rank is not None else [0]
+    if isinstance(spec, tf.RaggedTensorSpec):
+        splits = [tf.zeros([1], spec.row_splits_dtype)] * spec.ragged_rank
+        values = tf.zeros([0, *shape[spec.ragged_rank + 1 :]], spec.dtype)
+        return tf.RaggedTensor.from_nested_row_splits(values, splits)
+    zeros = tf.zeros(shape, spec.dtype)
+    return tf.sparse.from_dense(zeros) if isinstance(spec, tf.SparseTensorSpec) else zeros
+
+
+def fingerprint(batch: Any) -> Any:
+    """20 bits that tell batches apart. Labels do, where there are any: inputs may be augmented."""
+    has_labels = type(batch) is tuple and len(batch) > 1 and batch[1] is not None
+    tensor = next(t for t in tf.nest.flatten(batch[1] if has_labels else batch) if t is not None)
+    values = tf.reshape(getattr(tensor, "flat_values", getattr(tensor, "values", tensor)), [1, -1])
+    digest = tf.bitcast(tf.fingerprint(values[:, :4096])[0], tf.int64)
+    return tf.cast((digest + tf.cast(rows_of(batch), tf.int64)) % (1 << 20), tf.int32)

@@ -1,0 +1,245 @@
+"""Child process: all that we change in tf.distribute."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.distribute import (
+    collective_all_reduce_strategy,
+    cross_device_ops,
+    distribute_lib,
+    mirrored_strategy,
+    values,
+)
+from tensorflow.python.eager.polymorphic_function import polymorphic_function
+
+from sparktf.errors import SparkTFError
+from sparktf.io import _pipeline
+from sparktf.training import _replica
+from sparktf.training._batches import cut, element
+from sparktf.training._collectives import Group, Workers
+from sparktf.training._patching import find, wrap
+
+_BROADCASTABLE = (tf.bool, tf.float16, tf.float32, tf.float64, tf.int32, tf.int64)
+_WRITES = ("assign", "assign_add", "assign_sub", "scatter_add", "scatter_sub", "scatter_update")
+_thread = threading.local()
+_replicas: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
+
+
+def group_of(strategy: Any) -> Group:
+    extended = strategy.extended
+    if not isinstance(extended, mirrored_strategy.MirroredExtended):
+        raise SparkTFError(
+            f"Keras cannot be trained under {type(strategy).__name__} here. "
+            "Use MultiWorkerMirroredStrategy or MirroredStrategy."
+        )
+    devices = tuple(extended.worker_devices)
+    counts = _replicas.get(extended, [len(devices)])
+    workers = Workers(len(counts), extended._id_in_cluster if len(counts) > 1 else 0)
+    return Group(strategy, workers, devices, sum(counts[: workers.index]), sum(counts))
+
+
+def all_workers() -> Workers:
+    for extended, counts in _replicas.items():
+        return Workers(len(counts), extended._id_in_cluster)
+    raise SparkTFError(
+        "This dataset is one worker's share, and no strategy joins the workers yet. "
+        "Create the MultiWorkerMirroredStrategy first, or pass shard=(0, 1) to read all rows."
+    )
+
+
+@contextlib.contextmanager
+def reading_locally() -> Iterator[None]:
+    """Read variables with no collective, so that one rank can save or predict on its own."""
+    before, _thread.local = getattr(_thread, "local", False), True
+    try:
+        yield
+    finally:
+        _thread.local = before
+
+
+@contextlib.contextmanager
+def outside_strategy() -> Iterator[None]:
+    graph = tf.compat.v1.get_default_graph()
+    held = graph._distribution_strategy_stack, graph._variable_creator_stack
+    graph._distribution_strategy_stack, graph._variable_creator_stack = [], []
+    before, _thread.outside = is_outside(), True
+    try:
+        with reading_locally():
+            yield
+    finally:
+        graph._distribution_strategy_stack, graph._variable_creator_stack = held
+        _thread.outside = before
+
+
+def is_outside() -> bool:
+    return getattr(_thread, "outside", False)
+
+
+def install() -> None:
+    _act_as_one_process()
+    _count_replicas()
+    _keep_shares_whole()
+
+
+def _act_as_one_process() -> None:
+    """While a replica is current, hide the strategy from the code that it runs."""
+
+    @wrap(tf.GradientTape, "gradient", "target sources output_gradients unconnected_gradients")
+    def gradient(
+        stock: Any,
+        tape: Any,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+    ) -> Any:
+        replica = _replica.current() or _replica.Alone()
+        return replica.gradient(
+            stock, tape, target, sources, output_gradients, unconnected_gradients
+        )
+
+    @wrap(distribute_lib.StrategyBase, "num_replicas_in_sync")
+    def num_replicas_in_sync(stock: Any, strategy: Any) -> int:
+        return 1 if _replica.current() else stock(strategy)
+
+    @wrap(distribute_lib.ReplicaContextBase, "all_reduce", "reduce_op value")
+    def all_reduce(
+        stock: Any, context: Any, reduce_op: Any, value: Any, options: Any = None
+    ) -> Any:
+        replica = _replica.current()
+        if replica is None:
+            return stock(context, reduce_op, value, options)
+        return replica.all_reduce(getattr(reduce_op, "value", reduce_op).upper(), value)
+
+    collective = collective_all_reduce_strategy.CollectiveAllReduceExtended
+    for extended in (mirrored_strategy.MirroredExtended, collective):
+        wrap(extended, "_use_merge_call")(
+            lambda stock, self: not _replica.current() and stock(self)
+        )
+
+        @wrap(extended, "_replica_ctx_all_reduce", "reduce_op value")
+        def reduce_in_replica(stock: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+            if _replica.current():
+                return tf.distribute.get_replica_context().all_reduce(*args, **kwargs)
+            return stock(self, *args, **kwargs)
+
+    wrap(distribute_lib, "in_variable_sync_on_read_context")(
+        lambda stock: not _replica.current() and stock()
+    )
+    for method in _WRITES:
+        _write_locally(method)
+
+    for reader in (values.SyncOnReadVariable, values.OnReadPolicy):
+
+        @wrap(reader, "_get_cross_replica")
+        def read(stock: Any, *args: Any) -> Any:
+            variable = args[-1]
+            if getattr(_thread, "local", False) or vars(variable).get("_sparktf_synced"):
+                return variable._primary
+            return stock(*args)
+
+    @wrap(polymorphic_function.Function, "__call__")
+    def call(stock: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A nested tf.function would hide its sums from us, and keep a stale trace."""
+        plain = type(function) is polymorphic_function.Function and not function._jit_compile
+        if (
+            not (isinstance(_replica.current(), _replica.Replica) and plain)
+            or tf.executing_eagerly()
+        ):
+            return stock(function, *args, **kwargs)
+        return converted(function.python_function, function._autograph)(*args, **kwargs)
+
+
+def converted(function: Any, autograph: bool) -> Any:
+    status = ag_ctx.Status.ENABLED if autograph else ag_ctx.Status.DISABLED
+    return tf.__internal__.autograph.tf_convert(function, ag_ctx.ControlStatusCtx(status))
+
+
+def _write_locally(method: str) -> None:
+    @wrap(values.DistributedVariable, method)
+    def write(stock: Any, variable: Any, /, *args: Any, **kwargs: Any) -> Any:
+        replica = _replica.current()
+        if replica is None or not args:
+            return stock(variable, *args, **kwargs)
+        local = variable._get_on_device_or_primary()
+        if not _replica.is_total(variable):
+            vars(variable)["_sparktf_synced"] = True
+        value = replica.write(variable, local, method, args[0])
+        return getattr(local, method)(value, *args[1:], **kwargs)
+
+
+def _count_replicas() -> None:
+    """TensorFlow assumes one CPU device, and as many devices on every worker as on this one."""
+    extended = collective_all_reduce_strategy.CollectiveAllReduceExtended
+
+    @wrap(extended, "_initialize_local_devices", "worker_device")
+    def local_devices(stock: Any, self: Any, resolver: Any, worker_device: str) -> Any:
+        devices, kind = stock(self, resolver, worker_device)
+        if kind == "CPU":
+            count = len(tf.config.get_logical_device_configuration(_cpu()) or [None])
+            devices = tuple(f"{worker_device}/device:CPU:{at}" for at in range(count))
+        return devices, kind
+
+    @wrap(extended, "_initialize_multi_worker")
+    def initialize(stock: Any, self: Any, resolver: Any) -> None:
+        stock(self, resolver)
+        workers = Workers(self._num_workers, self._id_in_cluster)
+        counts = _replicas[self] = workers.each(len(self.worker_devices), "devices")
+        if len(set(counts)) > 1:
+            self._cross_device_ops = cross_device_ops.CollectiveAllReduce(
+                self.worker_devices, sum(counts), self._communication_options, self._collective_keys
+            )
+
+    @wrap(extended, "_num_replicas_in_sync")
+    def replicas(stock: Any, self: Any) -> int:
+        return sum(_replicas[self]) if self in _replicas else stock(self)
+
+    @wrap(extended, "_get_replica_id_in_sync_group", "replica_id")
+    def replica_id(stock: Any, self: Any, replica_id: int) -> int:
+        if self not in _replicas:
+            return stock(self, replica_id)
+        return sum(_replicas[self][: self._id_in_cluster]) + replica_id
+
+    @wrap(extended, "_get_local_replica_id")
+    def local_replica_id(stock: Any, self: Any, replica_id: int) -> int:
+        return replica_id - self._get_replica_id_in_sync_group(0)
+
+    @wrap(extended, "_get_variable_creator_initial_value", "replica_id")
+    def initial_value(stock: Any, self: Any, replica_id: int, *args: Any, **kwargs: Any) -> Any:
+        given = kwargs["initial_value"]
+        dtype = kwargs.get("dtype") or getattr(given, "dtype", None)
+        if replica_id == 0 and dtype is not None and tf.as_dtype(dtype) not in _BROADCASTABLE:
+            return given  # such as the string ids of a TFRS index
+        return stock(self, replica_id, *args, **kwargs)
+
+
+def _cpu() -> Any:
+    return tf.config.list_physical_devices("CPU")[0]
+
+
+def _keep_shares_whole() -> None:
+    @wrap(distribute_lib.StrategyBase, "experimental_distribute_dataset", "dataset options")
+    def distribute(stock: Any, strategy: Any, dataset: Any, options: Any = None) -> Any:
+        """A converter's batches are already this worker's part; TensorFlow would cut them again."""
+        if is_outside() or not _pipeline.is_share(dataset):
+            return stock(strategy, dataset, options)
+        count = len(find(strategy, "extended.worker_devices"))
+        if count > 1:
+            dataset = dataset.flat_map(
+                lambda *batch: _one_by_one(*cut(element(batch), 0, count, count))
+            )
+        return strategy.distribute_datasets_from_function(lambda _: dataset, options)
+
+
+def _one_by_one(*parts: Any) -> Any:
+    result = tf.data.Dataset.from_tensors(parts[0])
+    for part in parts[1:]:
+        result = result.concatenate(tf.data.Dataset.from_tensors(part))
+    return result
