@@ -33,9 +33,7 @@ def prepare(spark: SparkSession) -> None:
     owner = spark if _spark.is_connect(spark) else spark.sparkContext
     if owner in _prepared:
         return
-    if _spark.on_one_host(spark) and "PYSPARK_PYTHON" not in os.environ:
-        # Spark's default is the python3 on PATH, which misses a virtualenv that is not activated.
-        spark.sparkContext.pythonExec = sys.executable
+    _spark.use_own_python(spark)
     archive = _own_archive()
     if archive is not None:
         if _spark.is_connect(spark):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import pickle
+import re
 import shutil
 import sys
 import threading
@@ -15,6 +17,8 @@ import pyarrow as pa
 from pyspark import SparkConf, SparkContext
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
+from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
+from pyspark.sql.types import StructType
 
 from sparktf.errors import ClusterError, SparkTFError
 
@@ -96,6 +100,34 @@ def on_one_host(spark: SparkSession) -> bool:
     return not is_connect(spark) and spark.sparkContext.master.startswith("local")
 
 
+def use_own_python(spark: SparkSession) -> None:
+    """Spark's default is the python3 on PATH, which misses a virtualenv that is not activated."""
+    if on_one_host(spark) and "PYSPARK_PYTHON" not in os.environ:
+        spark.sparkContext.pythonExec = sys.executable
+
+
+@contextlib.contextmanager
+def tagged(spark: SparkSession, tag: str) -> Iterator[None]:
+    """Mark this thread's jobs, for `cancel`."""
+    if is_connect(spark):
+        add, remove = spark.addTag, spark.removeTag
+    else:
+        add, remove = spark.sparkContext.addJobTag, spark.sparkContext.removeJobTag
+    add(tag)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(Exception):  # the session has stopped
+            remove(tag)
+
+
+def cancel(spark: SparkSession, tag: str) -> None:
+    if is_connect(spark):
+        spark.interruptTag(tag)
+    else:
+        spark.sparkContext.cancelJobsWithTag(tag)
+
+
 @contextlib.contextmanager
 def settings(spark: SparkSession, values: Mapping[str, str]) -> Iterator[None]:
     """Change session settings that Spark offers no per-query option for."""
@@ -128,6 +160,45 @@ def arrow_udf() -> Any:
     return getattr(F, "arrow_udf", None)
 
 
+def literal_path(url: str) -> str:
+    """`url` for Spark's readers, which take it for a pattern."""
+    return re.sub(r"([*?\[\]{}\\])", r"\\\1", url)
+
+
+def parallelism(spark: SparkSession) -> int:
+    """About how many tasks run at once."""
+    if not is_connect(spark):
+        return int(spark.sparkContext.defaultParallelism)
+    return int(spark.range(1 << 16).select(F.max(F.spark_partition_id())).collect()[0][0]) + 1
+
+
+def local_checkpoint(df: DataFrame) -> DataFrame:
+    """`df` computed now, and kept on the executors."""
+    try:
+        return df.localCheckpoint()
+    except NotImplementedError:  # Spark 3.5's Connect
+        return df.persist()
+
+
+def arrow_schema(schema: StructType) -> pa.Schema:
+    takes_zone = "timezone" in inspect.signature(to_arrow_schema).parameters
+    options: dict[str, Any] = {"timezone": "UTC"} if takes_zone else {}
+    return to_arrow_schema(schema, **options)
+
+
+def to_table(df: DataFrame) -> pa.Table:
+    if hasattr(type(df), "toArrow"):
+        return df.toArrow()
+    if is_connect(df):
+        return df._to_table()[0]  # type: ignore[operator]
+    return pa.Table.from_batches(df._collect_as_arrow(), arrow_schema(df.schema))  # type: ignore[operator]
+
+
+def from_table(spark: SparkSession, table: pa.Table) -> DataFrame:
+    rows = table if hasattr(DataFrame, "toArrow") else table.to_pandas()
+    return spark.createDataFrame(rows, from_arrow_schema(table.schema))
+
+
 class Shared:
     """Bytes for the executors: a broadcast where there is one, else part of the task."""
 
@@ -142,6 +213,15 @@ class Shared:
         if not isinstance(self._held, bytes):
             with contextlib.suppress(Exception):  # the session has stopped, and took it along
                 self._held.destroy()
+
+
+def routing_keys(spark: SparkSession, tasks: int) -> list[int]:
+    """For each partition, a number that Spark's hash partitioning sends there."""
+    key = F.col("id").cast("int")
+    place = F.pmod(F.hash(key), F.lit(tasks)).alias("place")
+    found = spark.range(0, 64 * tasks, 1, 1).select(place, key).coalesce(1)
+    keys = dict(found.groupBy("place").min("id").collect())  # type: ignore[arg-type]
+    return [keys[place] for place in range(tasks)]
 
 
 def run_tasks(spark: SparkSession, work: Callable[[int], Result], tasks: int) -> list[Result]:

@@ -99,6 +99,15 @@ def resolve(url: PathLike) -> tuple[pafs.FileSystem, str]:
     return pafs.PyFileSystem(pafs.FSSpecHandler(other)), path
 
 
+def local_folder() -> str | None:
+    """The executor's scratch disk, which on YARN and Kubernetes is larger than /tmp."""
+    for name in ("SPARKTF_LOCAL_DIR", "SPARK_LOCAL_DIRS", "LOCAL_DIRS"):
+        folder = os.environ.get(name, "").split(",")[0]
+        if folder and os.access(folder, os.W_OK):
+            return folder
+    return None
+
+
 def info(url: PathLike) -> pafs.FileInfo:
     filesystem, path = resolve(url)
     return filesystem.get_file_info(path)

@@ -1,5 +1,6 @@
 """One Spark session at a time, replaced only when a test needs other settings."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -38,3 +39,22 @@ def session(master="local[4]", settings=None):
         _current.update(key=key, spark=builder.getOrCreate())
         _current["spark"].sparkContext.setLogLevel("ERROR")
     return _current["spark"]
+
+
+def once(function):
+    """Many tests look at one costly run. Its failure is remembered too."""
+
+    @functools.cache
+    def attempt(*arguments):
+        try:
+            return function(*arguments), None
+        except Exception as error:
+            return None, error
+
+    def cached(*arguments):
+        result, error = attempt(*arguments)
+        if error is not None:
+            raise error
+        return result
+
+    return cached

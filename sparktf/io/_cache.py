@@ -37,13 +37,13 @@ _CACHE_REMEDY = (
 _written: dict[str, int] = {}  # URL to process id: a forked process must not remove its parent's
 
 
+def configured_folder(spark: SparkSession) -> str | None:
+    own = _spark.setting(spark, CACHE_DIR_SETTING)
+    return own or _spark.setting(spark, PETASTORM_CACHE_DIR_SETTING)
+
+
 def parent_folder(spark: SparkSession, cache_dir: _storage.PathLike | None) -> str:
-    return _storage.absolute(
-        cache_dir
-        or _spark.setting(spark, CACHE_DIR_SETTING)
-        or _spark.setting(spark, PETASTORM_CACHE_DIR_SETTING)
-        or tempfile.gettempdir()
-    )
+    return _storage.absolute(cache_dir or configured_folder(spark) or tempfile.gettempdir())
 
 
 @contextlib.contextmanager

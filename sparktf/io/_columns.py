@@ -151,6 +151,13 @@ def plan_leaves(
     return list(walk(kind, Leaf((name,), (name,), ""), fill))
 
 
+def require_fill(name: str, kind: pa.DataType, fill: Any) -> None:
+    """Raise now if `fill` could not stand in for a null of this column."""
+    if fill is not None and not isinstance(fill, Mapping):
+        for leaf in plan_leaves(name, kind, {}, None):
+            flatten(pa.nulls(1, kind), replace(leaf, dims=(1,) * len(leaf.dims)), fill)
+
+
 def flatten(array: pa.Array, leaf: Leaf, fill: Any = None) -> Flat:
     """Pick one leaf's values out of its column, with nulls filled or refused."""
     name, lengths = leaf.path[0], []

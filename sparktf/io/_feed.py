@@ -14,8 +14,6 @@ from typing import IO
 import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql import functions as F
-from pyspark.sql.pandas.types import to_arrow_schema
 
 from sparktf import _spark
 from sparktf.errors import DataError
@@ -40,22 +38,13 @@ def route(
     """
     if not frames:
         return spark.range(0, tasks, 1, tasks)
-    keys = _routing_keys(spark, tasks)
+    keys = _spark.routing_keys(spark, tasks)
     parcels = []
     for number, df in enumerate(frames):
         shares, whole = ([keys[task] for task in group] for group in (workers, copies[number]))
         deal = functools.partial(_deal, number, shares, whole)
         parcels.append(_spark.by_position(df).mapInArrow(deal, _PARCELS))
     return functools.reduce(lambda a, b: a.union(b), parcels).repartition(tasks, "route")
-
-
-def _routing_keys(spark: SparkSession, tasks: int) -> list[int]:
-    """For each partition, a number that Spark's hash partitioning sends there."""
-    key = F.col("id").cast("int")
-    place = F.pmod(F.hash(key), F.lit(tasks)).alias("place")
-    found = spark.range(0, 64 * tasks, 1, 1).select(place, key).coalesce(1)
-    keys = dict(found.groupBy("place").min("id").collect())  # type: ignore[arg-type]
-    return [keys[place] for place in range(tasks)]
 
 
 def _deal(
@@ -112,7 +101,7 @@ class SpillSource:
     @classmethod
     def like(cls, df: DataFrame) -> SpillSource:
         _columns.require_supported(df.schema)
-        return cls(to_arrow_schema(df.schema))
+        return cls(_spark.arrow_schema(df.schema))
 
     def shares(self, workers: int) -> list[int]:
         self.pieces(self.index, workers, None)

@@ -43,6 +43,12 @@ def open_file(url: str, footer: pq.FileMetaData | None = None, **options: Any) -
     )
 
 
+def to_bytes(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink)
+    return bytes(sink.getvalue())
+
+
 def unreadable(url: str, error: BaseException) -> DataError:
     return DataError(f"Cannot read {url} as Parquet: {str(error).strip()}")
 

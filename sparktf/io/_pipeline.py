@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 
-def stages(dataset: Any) -> Iterator[Any]:
+def stages(dataset: Any, into_origins: bool = True) -> Iterator[Any]:
     """A dataset and all that it derives from, nearest first."""
     yield dataset
-    for source in dataset._inputs():
-        yield from stages(source)
+    if into_origins or type(dataset).__name__ != "ShardDataset":
+        for source in dataset._inputs():
+            yield from stages(source, into_origins)
 
 
 def origins(dataset: Any) -> list[Any]:

@@ -90,6 +90,7 @@ class Reader:
         leaves: Sequence[Leaf],
         fill: Mapping[str, Any],
     ) -> None:
+        self.arguments = (source, pieces, leaves, fill)
         self._source, self._leaves, self._fill = source, leaves, fill
         self._columns = list(dict.fromkeys(leaf.path[0] for leaf in leaves))
         self._pieces = {piece.group: piece for piece in pieces}

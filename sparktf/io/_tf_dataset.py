@@ -77,6 +77,11 @@ def mark(
     return ShardDataset(dataset, is_share, epochs, check)
 
 
+def chunks(epochs: Epochs, specs: Sequence[Any]) -> Any:
+    """Under parameter servers, `training._worker_data` replaces this."""
+    return tf.data.Dataset.from_generator(epochs, output_signature=tuple(specs))
+
+
 def batches(epochs: Epochs, arrange: Callable[[list[Any]], Any]) -> Any:
     """`arrange` puts one tensor for each leaf, with two leading dimensions, into an element."""
 
@@ -97,8 +102,7 @@ def batches(epochs: Epochs, arrange: Callable[[list[Any]], Any]) -> Any:
     specs = [tf.TensorSpec([2], tf.int64)]
     for leaf in epochs.leaves:
         specs += _packing.component_specs(leaf)
-    chunks = tf.data.Dataset.from_generator(epochs, output_signature=tuple(specs))
-    return chunks.prefetch(2).flat_map(cut)
+    return chunks(epochs, specs).prefetch(2).flat_map(cut)
 
 
 def pad(tensor: Any, lengths: Sequence[int]) -> Any:

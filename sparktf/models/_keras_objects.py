@@ -10,18 +10,54 @@ import contextlib
 import copyreg
 import functools
 import importlib
-import types
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from sparktf.models import _keras_configs, _keras_graphs
+
 Reduced = tuple[Any, ...]
-_OWN = ("keras.", "tf_keras.")
 # Base-class attributes that appear only after construction, and are made again when needed.
 _TRANSIENT = frozenset(
-    ["build", "call", "quantize", "update_state", "result", "history", "optimizer", "loss", "_compile_config", "_tracker", "_compile_loss", "_compile_metrics", "_loss_tracker", "_compiled_trainable_state", "_eval_epoch_iterator", "stop_training", "stop_evaluating", "stop_predicting", "steps_per_execution", "_run_eagerly", "_jit_compile", "_initial_epoch", "_call_result", "_obj_reference_counts_dict", "_steps_per_execution", "_is_compiled", "_keras_api_names", "_self_tracked_trackables", "_serialized_attributes", "_auto_get_config", "_auto_config", "_eval_data_handler", "_adapt_function", "_name_scope", "_path", "_parent_path"]
+    [
+        "build",
+        "call",
+        "quantize",
+        "update_state",
+        "result",
+        "history",
+        "optimizer",
+        "loss",
+        "_compile_config",
+        "_tracker",
+        "_compile_loss",
+        "_compile_metrics",
+        "_loss_tracker",
+        "_compiled_trainable_state",
+        "_eval_epoch_iterator",
+        "stop_training",
+        "stop_evaluating",
+        "stop_predicting",
+        "steps_per_execution",
+        "_run_eagerly",
+        "_jit_compile",
+        "_initial_epoch",
+        "_call_result",
+        "_obj_reference_counts_dict",
+        "_steps_per_execution",
+        "_is_compiled",
+        "_keras_api_names",
+        "_self_tracked_trackables",
+        "_serialized_attributes",
+        "_auto_get_config",
+        "_auto_config",
+        "_eval_data_handler",
+        "_adapt_function",
+        "_name_scope",
+        "_path",
+        "_parent_path",
+    ]
 )
 _CARRIED = ("_build_shapes_dict", "_build_input_shape", "_auto_config", "_auto_get_config")
 _CARRIED += ("_saved_model_inputs_spec", "_saved_model_args_spec", "_saved_model_kwargs_spec")
@@ -34,7 +70,7 @@ def reduce(value: Any, roots: set[str]) -> Reduced | None:
     if flavour is None:
         return None
     keras, kind = importlib.import_module(flavour), type(value)
-    is_own = kind.__module__.startswith(_OWN)
+    is_own = _keras_configs.is_own(kind)
     if flavour == "keras" and isinstance(value, keras.Variable):
         return _variable, (
             value.numpy(),
@@ -49,17 +85,17 @@ def reduce(value: Any, roots: set[str]) -> Reduced | None:
     if isinstance(value, keras.callbacks.History):
         return _history, (kind, dict(value.history), list(value.epoch), value.params)
     if isinstance(value, keras.metrics.Metric) and is_own:
-        return _from_config, (keras.__name__, kind, value.get_config(), _custom_objects(value))
+        return _keras_configs.reduce(keras, value)
     if hasattr(value, "apply_gradients"):
-        return _from_config, (keras.__name__, kind, value.get_config(), _custom_objects(value))
+        return _keras_configs.reduce(keras, value)
     if isinstance(value, (keras.layers.Layer, keras.metrics.Metric)):
         return _reduce_layer(keras, value)
     if isinstance(value, (list, dict, set)):  # Keras's tracked containers
         plain = next(base for base in (list, dict, set) if isinstance(value, base))
         return plain, (plain(value),)
-    if isinstance(value, keras.losses.Loss) or kind.__name__ == "SeedGenerator":
-        if kind.__name__ == "SeedGenerator":
-            return kind, (value._initial_seed,)
+    if kind.__name__ == "SeedGenerator":
+        return kind, (value._initial_seed,)
+    if isinstance(value, keras.losses.Loss):
         return copyreg.__newobj__, (kind,), vars(value)  # type: ignore[attr-defined]
     return None
 
@@ -94,38 +130,9 @@ def _history(kind: type, history: dict[str, Any], epochs: list[int], params: Any
     return result
 
 
-def _from_config(flavour: str, kind: Any, config: dict[str, Any], custom: dict[str, Any]) -> Any:
-    with importlib.import_module(flavour).utils.custom_object_scope(custom):
-        return kind.from_config(config)
-
-
-def _custom_objects(root: Any) -> dict[str, Any]:
-    """The user's functions and classes that a built-in object's config names."""
-    found: dict[str, Any] = {}
-    seen, pending = set(), list(vars(root).values())
-    while pending:
-        value = pending.pop()
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        named = value if isinstance(value, types.FunctionType) else type(value)
-        if isinstance(value, (list, tuple)) and not (value and isinstance(value[0], (str, int))):
-            pending += value
-        elif isinstance(value, types.FunctionType) or hasattr(named, "get_config"):
-            if not (named.__module__ or "").startswith(_OWN):
-                found[named.__name__] = named
-                for flavour in ("keras", "tf_keras"):
-                    with contextlib.suppress(KeyError):
-                        saving = importlib.sys.modules[flavour].saving  # type: ignore[attr-defined]
-                        found[saving.get_registered_name(named)] = named
-            if named is not value:
-                pending += getattr(value, "__dict__", {}).values()
-    return found
-
-
 def _reduce_layer(keras: Any, layer: Any) -> Reduced:
     kind, flavour = type(layer), keras.__name__
-    is_own = kind.__module__.startswith(_OWN)
+    is_own = _keras_configs.is_own(kind)
     is_graph = isinstance(layer, keras.Sequential) or bool(getattr(layer, "_nodes_by_depth", None))
     state: dict[str, Any] = {}
     if isinstance(layer, keras.Model):
@@ -136,7 +143,7 @@ def _reduce_layer(keras: Any, layer: Any) -> Reduced:
             if is_own
             else _attributes(layer, _blank_graph(flavour, isinstance(layer, keras.Sequential)))
         )
-        make, parts = _describe_graph(keras, layer)
+        make, parts = _keras_graphs.describe(keras, layer)
         return make, (flavour, kind, layer.name, layer.trainable, *parts), state, None, None, _fill
     if is_own and isinstance(layer, keras.layers.Lambda):
         config = {
@@ -147,8 +154,7 @@ def _reduce_layer(keras: Any, layer: Any) -> Reduced:
             config["output_shape"] = layer._output_shape
         return functools.partial(kind, **config, name=layer.name, dtype=layer.dtype_policy.name), ()
     if is_own:
-        made = (flavour, kind, layer.get_config(), _custom_objects(layer))
-        return _built, (made, layer.get_build_config() if layer.built else None, _stored(layer))
+        return _keras_configs.reduce_layer(keras, layer)
     base = next(
         b for b in (keras.Model, keras.metrics.Metric, keras.layers.Layer) if isinstance(layer, b)
     )
@@ -229,19 +235,19 @@ def _bare(kind: Any, base: Any, options: Mapping[str, Any]) -> Any:
 
 
 def _fill(layer: Any, state: Mapping[str, Any]) -> None:
+    tracker = vars(layer).get("_tracker")  # Keras 3's
     for name, variables in state.get("variables", {}).items():
         for variable in variables:
-            tracker = vars(layer).get("_tracker")
             if tracker is not None:
                 tracker.add_to_store(name[1:], variable)
             else:
                 vars(layer)[name].append(variable)
-    tracker = vars(layer).get("_tracker")
     if tracker is not None:
         tracker.unlock()
     for name, value in state.get("attributes", {}).items():
         setattr(layer, name, value)
-    vars(layer).pop("_auto_config", None) if "carried" in state else None
+    if "carried" in state:
+        vars(layer).pop("_auto_config", None)  # it would describe the base class's arguments
     vars(layer).update(state.get("carried", {}))
     if state.get("built"):
         layer.built = True
@@ -270,7 +276,7 @@ def _compile(model: Any, arguments: dict[str, Any], values: list[Any]) -> None:
     base = next(
         kind
         for kind in type(model).__mro__
-        if kind.__name__ == "Model" and kind.__module__.startswith(_OWN)
+        if kind.__name__ == "Model" and _keras_configs.is_own(kind)
     )
     base.compile(model, **arguments)
     optimizer = model.optimizer
@@ -280,156 +286,3 @@ def _compile(model: Any, arguments: dict[str, Any], values: list[Any]) -> None:
     if [tuple(v.shape) for v in variables] == [value.shape for value in values]:
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
-
-
-def _stored(root: Any) -> list[dict[str, Any]]:
-    """The state of a built-in layer and of those inside it."""
-    stores = []
-    for layer in root._flatten_layers():
-        store: dict[str, Any] = {}
-        if hasattr(layer, "lookup_table"):
-            learned = layer.input_vocabulary is None or isinstance(layer.input_vocabulary, str)
-            if learned and layer.lookup_table.size() > 0:
-                weights = layer.idf_weights.numpy() if layer.output_mode == "tf_idf" else None
-                store["vocabulary"] = (layer.get_vocabulary(), weights)
-        elif not hasattr(layer, "_lookup_layer"):
-            variables: dict[str, Any] = {}
-            layer.save_own_variables(variables)
-            store["variables"] = {
-                k: v.numpy() if hasattr(v, "numpy") else v for k, v in variables.items()
-            }
-        stores.append(store)
-    return stores
-
-
-def _built(
-    made: tuple[Any, ...], build: dict[str, Any] | None, stores: list[dict[str, Any]]
-) -> Any:
-    flavour, kind, config, custom = made
-    if isinstance(config.get("vocabulary"), str):  # the file may not exist here
-        config = {**config, "vocabulary": None, "vocabulary_size": None}
-    root = _from_config(flavour, kind, config, custom)
-    for layer, store in zip(root._flatten_layers(), stores, strict=False):
-        if "vocabulary" in store:
-            layer.set_vocabulary(*store["vocabulary"])
-    if build and not root.built:
-        root.build_from_config(build)
-    for layer, store in zip(root._flatten_layers(), stores, strict=True):
-        if store.get("variables"):
-            layer.load_own_variables(store["variables"])
-    return root
-
-
-@dataclass(frozen=True)
-class _Tensor:
-    """Stands for a symbolic tensor in a recorded call."""
-
-    index: int
-
-
-def _describe_graph(keras: Any, model: Any) -> tuple[Any, tuple[Any, ...]]:
-    is_legacy = keras.__name__ == "tf_keras"
-    tree = importlib.import_module("tensorflow").nest if is_legacy else keras.tree
-
-    def describe_input(tensor: Any) -> dict[str, Any]:
-        layer = tensor._keras_history[0]
-        config = layer.get_config()
-        return (
-            {**config, "type_spec": tensor.type_spec}
-            if is_legacy and tensor.shape.rank is None
-            else config
-        )
-
-    if isinstance(model, keras.Sequential):
-        first = (
-            [describe_input(model.inputs[0])]
-            if getattr(model, "inputs", None) and len(model.inputs) == 1
-            else []
-        )
-        return _sequential, (first, list(model.layers))
-    numbers = {id(tensor): _Tensor(at) for at, tensor in enumerate(model.inputs)}
-
-    def mark(structure: Any) -> Any:
-        return tree.map_structure(lambda value: numbers.get(id(value), value), structure)
-
-    calls = []
-    for depth in sorted(model._nodes_by_depth, reverse=True):
-        for node in model._nodes_by_depth[depth]:
-            outputs = tree.flatten(node.outputs)
-            if node.is_input or all(id(tensor) in numbers for tensor in outputs):
-                continue
-            if is_legacy:
-                layer, args, kwargs = node.layer, node.call_args, node.call_kwargs
-            else:
-                layer, args, kwargs = node.operation, node.arguments.args, node.arguments.kwargs
-                kwargs = {
-                    k: v
-                    for k, v in kwargs.items()
-                    if not (k.endswith("mask") and _is_implied(tree, v, numbers))
-                }
-            marks = [numbers.setdefault(id(t), _Tensor(len(numbers))) for t in outputs]
-            calls.append((layer, mark(tuple(args)), mark(dict(kwargs)), marks))
-    given, returned = (
-        (model.input, model.output) if is_legacy else (model._inputs_struct, model._outputs_struct)
-    )
-    return _functional, (
-        list(map(describe_input, model.inputs)),
-        mark(given),
-        calls,
-        mark(returned),
-    )
-
-
-def _is_implied(tree: Any, mask: Any, numbers: Mapping[int, Any]) -> bool:
-    return all(part is None for part in tree.flatten(mask))
-
-
-def _input(keras: Any, config: dict[str, Any]) -> Any:
-    return keras.layers.InputLayer.from_config(config).output
-
-
-def _sequential(
-    flavour: str, kind: Any, name: str, trainable: bool, first: list[Any], layers: list[Any]
-) -> Any:
-    keras = importlib.import_module(flavour)
-    model = kind.__new__(kind)
-    keras.Sequential.__init__(
-        model, [*(_input(keras, config) for config in first), *layers], name=name
-    )
-    model._trainable = trainable
-    return model
-
-
-def _functional(
-    flavour: str,
-    kind: Any,
-    name: str,
-    trainable: bool,
-    inputs: list[Any],
-    given: Any,
-    calls: list[Any],
-    returned: Any,
-) -> Any:
-    keras = importlib.import_module(flavour)
-    tree = importlib.import_module("tensorflow").nest if flavour == "tf_keras" else keras.tree
-    tensors = {_Tensor(at): _input(keras, config) for at, config in enumerate(inputs)}
-
-    def resolve(structure: Any) -> Any:
-        return tree.map_structure(lambda v: tensors[v] if isinstance(v, _Tensor) else v, structure)
-
-    extras = []
-    for layer, args, kwargs, outputs in calls:
-        if type(layer).__name__ in ("AddLoss", "AddMetric"):  # tf-keras's model.add_loss(tensor)
-            extras.append((layer, resolve(args)[0]))
-        else:
-            made = tree.flatten(layer(*resolve(args), **resolve(kwargs)))
-            tensors.update(zip(outputs, made, strict=True))
-    model = kind.__new__(kind)
-    functional = next(base for base in kind.__mro__ if base.__name__ == "Functional")
-    functional.__init__(model, resolve(given), resolve(returned), name=name)
-    model._trainable = trainable
-    for layer, tensor in extras:
-        model.add_loss(tensor) if type(layer).__name__ == "AddLoss" else model.add_metric(
-            tensor, layer.metric_name
-        )
-    return model

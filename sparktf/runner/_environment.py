@@ -29,15 +29,6 @@ def host_cores() -> int:
     return cores or 1
 
 
-def local_folder() -> str | None:
-    """The executor's scratch disk, which on YARN and Kubernetes is larger than /tmp."""
-    for name in ("SPARKTF_LOCAL_DIR", "SPARK_LOCAL_DIRS", "LOCAL_DIRS"):
-        folder = os.environ.get(name, "").split(",")[0]
-        if folder and os.access(folder, os.W_OK):
-            return folder
-    return None
-
-
 def for_child(
     job: Job, own: Mapping[str, str], tf_config: str, gpus: Sequence[str], threads: int
 ) -> dict[str, str]:

@@ -154,17 +154,14 @@ class _Deadline:
     def watching(self) -> Iterator[_Deadline]:
         spark = self._spark
         with contextlib.ExitStack() as undo:
+            undo.enter_context(_spark.tagged(spark, self._tag))
             if _spark.is_connect(spark):
-                spark.addTag(self._tag)
-                undo.callback(spark.removeTag, self._tag)
                 if hasattr(type(spark), "registerProgressHandler"):
                     handler: Any = self._on_progress
                     spark.registerProgressHandler(handler)
                     undo.callback(spark.removeProgressHandler, handler)
             else:
                 context = spark.sparkContext
-                context.addJobTag(self._tag)
-                undo.callback(context.removeJobTag, self._tag)
                 before: Any = context.getLocalProperty(_DESCRIPTION)
                 tasks = len(self._job.topology.roles)
                 context.setJobDescription(before or f"sparktf: training on {tasks} tasks")
@@ -174,7 +171,7 @@ class _Deadline:
             try:
                 yield self
             except KeyboardInterrupt:
-                self._cancel()
+                _spark.cancel(self._spark, self._tag)
                 raise
 
     def _on_progress(self, inflight_tasks: int = 0, **others: Any) -> None:
@@ -198,13 +195,7 @@ class _Deadline:
                     since = time.monotonic()
                 elif time.monotonic() - since > self._job.options.startup_timeout:
                     self.passed = True
-                    self._cancel()
-
-    def _cancel(self) -> None:
-        if _spark.is_connect(self._spark):
-            self._spark.interruptTag(self._tag)
-        else:
-            self._spark.sparkContext.cancelJobsWithTag(self._tag)
+                    _spark.cancel(self._spark, self._tag)
 
 
 def _driver_host(spark: SparkSession) -> str:

@@ -21,7 +21,7 @@ from sparktf import _context
 from sparktf.io._table import Table
 from sparktf.models import _pickling
 from sparktf.runner._child import BadResult, Briefing, Link
-from sparktf.runner._job import CHIEF, EVALUATOR, PS, accepted_keywords
+from sparktf.runner._job import CHIEF, EVALUATOR, PS, WORKER, accepted_keywords
 from sparktf.training import _install
 
 
@@ -41,11 +41,15 @@ def play(briefing: Briefing, scratch: Path, link: Link) -> None:
         _evaluate(briefing, *load("evaluator"), link)
         return
     if PS in job.topology.roles:
-        from sparktf.training import _parameter_servers
+        from sparktf.training import _parameter_servers, _worker_data
 
+        desk = _worker_data.install(job.secret, briefing.frames)
         if role != CHIEF:
-            _parameter_servers.serve(tables, link.released)
+            _parameter_servers.serve(link.released)
             return
+        for name, spilled in briefing.frames.items():
+            rows = _worker_data.WorkersRows(desk, name, spilled, job.topology.roles.count(WORKER))
+            tables[name] = Table(rows, "float32")
         strategy = _parameter_servers.connect
     else:
         strategy = tf.distribute.MultiWorkerMirroredStrategy

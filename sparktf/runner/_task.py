@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import copy
+import hmac
 import json
 import os
 import pickle
@@ -20,6 +21,7 @@ from typing import Any
 import pyarrow as pa
 from pyspark import BarrierTaskContext
 
+from sparktf import _storage
 from sparktf.errors import ClusterError
 from sparktf.io import _feed
 from sparktf.runner import _environment, _gpus, _spark_state
@@ -134,7 +136,7 @@ class _Task:
         return self._watch(member)
 
     def _prepare(self, batches: Iterable[pa.RecordBatch]) -> Message:
-        job, seat, folder = self._job, self._seat, _environment.local_folder()
+        job, seat, folder = self._job, self._seat, _storage.local_folder()
         count = job.topology.gpus[seat.rank]
         self._gpus = _gpus.assign_gpus(seat.gpus, count, os.environ.get("CUDA_VISIBLE_DEVICES"))
         self._spill = self._held.enter_context(tempfile.TemporaryFile(dir=folder, buffering=0))
@@ -157,8 +159,11 @@ class _Task:
         tf_config = job.topology.tf_config(seat.rank, addresses)
         env = _environment.for_child(job, os.environ, tf_config, self._gpus, threads)
         env.setdefault("SPARKTF_LOCAL_DIR", str(scratch))
+        derived = hmac.digest(job.secret, b"child", "sha256")
         briefing = Briefing(
-            replace(job, payload=None, modules=None, broadcasts=(), accumulators=(), secret=b""),
+            replace(
+                job, payload=None, modules=None, broadcasts=(), accumulators=(), secret=derived
+            ),
             seat.rank,
             self._frames,
             _spark_state.capture(job.broadcasts),

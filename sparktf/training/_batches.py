@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -13,6 +13,11 @@ from sparktf.errors import DataError
 def element(arguments: Sequence[Any]) -> Any:
     """The element whose parts tf.data spread over a function's arguments."""
     return arguments[0] if len(arguments) == 1 else tuple(arguments)
+
+
+def assemble(spec: Any, tensors: Iterator[Any]) -> Any:
+    """The next batch in a flat stream of tensors, which leaves out the Nones of `spec`."""
+    return tf.nest.map_structure(lambda part: None if part is None else next(tensors), spec)
 
 
 def rows_of(batch: Any) -> Any:

@@ -78,7 +78,7 @@ class Checkpoints:
                 continue
             where = f"{self._url}/{entry.name}"
             require_same(facts["model"], self._identity, where, "Pass a new checkpoint_dir.")
-            if entry.point == files.BATCH and facts["workers"] != steps.workers.count:
+            if entry.point == files.BATCH and facts["workers"] != steps.layout:
                 continue  # other workers would read the rest of that epoch in another order
             self._load(facts, arrays)
             progress = Progress(**facts["progress"])
@@ -120,7 +120,7 @@ class Checkpoints:
         return self._every is not None and step // self._every > (step - since) // self._every
 
     def save(self, progress: Progress) -> None:
-        keras, model, workers = self._keras, self._model, self._steps.workers
+        keras, model = self._keras, self._model
         arrays = {}
         if progress.step_in_epoch:
             for at, variable in enumerate(_state.numeric(keras.metric_state(model))):
@@ -144,7 +144,7 @@ class Checkpoints:
         facts = {
             "run": self._run,
             "model": self._identity,
-            "workers": workers.count,
+            "workers": self._steps.layout,
             "progress": asdict(progress),
             "position": self._steps.position(),
             "history": model.history.history,

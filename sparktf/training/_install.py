@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,7 @@ import tensorflow as tf
 import wrapt
 
 from sparktf.io import _pipeline
+from sparktf.models import _pickling
 from sparktf.training import _all_rows, _batches, _keras, _saving, _tensorflow
 from sparktf.training._checkpoints import Checkpoints
 from sparktf.training._loops import Loops
@@ -111,11 +113,9 @@ def _predict(stock: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         with _tensorflow.outside_strategy():
             return stock(*call.args, **call.kwargs)
     workers = _tensorflow.group_of(strategy).workers
-    has_rows = any(
-        origin.epochs is None or any(r.size for r in origin.epochs.runs)
-        for origin in _pipeline.origins(x)
-    )
-    if has_rows and call.arguments["steps"] is None:
+    shares = [origin.epochs for origin in _pipeline.origins(x)]
+    has_rows = any(share is None or any(run.size for run in share.runs) for share in shares)
+    if has_rows and call.arguments["steps"] is None:  # with no batch at all, Keras would raise
         call.arguments["x"] = _all_rows.without_empty_batches(x)
     with _tensorflow.outside_strategy():
         if workers.index:
@@ -139,9 +139,14 @@ def _save_privately(owner: Any, name: str, parameter: str, scratch: Path) -> Non
     def save(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = _arguments(stock, *args, **kwargs)
         target = call.arguments[parameter]
+        on_servers = isinstance(tf.distribute.get_strategy(), tf.distribute.ParameterServerStrategy)
 
         def write(path: Any) -> Any:
             call.arguments[parameter] = path
+            first = next(iter(call.arguments))
+            if on_servers and hasattr(call.arguments[first], "compile"):
+                # A plain copy has whole tables, and nothing that points at other processes.
+                call.arguments[first] = pickle.loads(_pickling.dumps(call.arguments[first]))
             return stock(*call.args, **call.kwargs)
 
         if not call.arguments.get("overwrite", True) and tf.io.gfile.exists(target):

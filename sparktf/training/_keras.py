@@ -109,7 +109,12 @@ class Keras3:
         return weight if isinstance(weight, tf.Variable) else weight.value
 
     def weights(self, model: Any) -> list[Any]:
-        return [self.variable(weight) for weight in model.weights]
+        """A table that is partitioned over servers counts as one."""
+        whole = [getattr(w, "sparktf_table", None) for w in model.weights]
+        found = [
+            self.variable(w) if t is None else t for w, t in zip(model.weights, whole, strict=True)
+        ]
+        return list({id(variable): variable for variable in found}.values())
 
     def other_state(self, model: Any) -> list[Any]:
         """The variables of the optimizer and of seed generators."""

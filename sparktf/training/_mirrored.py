@@ -29,7 +29,7 @@ class Steps:
     def __init__(self, keras: Keras3, model: Any, data: Input, training: bool) -> None:
         self._keras, self._model, self._input, self._training = keras, model, data, training
         self._group = group = _tensorflow.group_of(model.distribute_strategy)
-        self.workers, self.replicas = group.workers, group.size
+        self.workers, self.layout = group.workers, f"{group.workers.count} mirrored"
         if model.run_eagerly and group.size > 1:
             raise SparkTFError("run_eagerly=True works on one slot only. Debug with num_slots=1.")
         dataset = data.adapted.dataset
@@ -73,22 +73,18 @@ class Steps:
 
     def _step(self, now: Any, upcoming: Any, *tensors: Any) -> Any:
         group, model, stream = self._group, self._model, iter(tensors)
-        batches = [
-            tf.nest.map_structure(lambda spec: None if spec is None else next(stream), self._spec)
-            for _ in group.devices
-        ]
+        batches = [_batches.assemble(self._spec, stream) for _ in group.devices]
         name = "train" if self._training else "test"
         step = _tensorflow.converted(getattr(model, f"{name}_step"), self._keras.autograph)
 
         def on_replica() -> Any:
-            context = tf.distribute.get_replica_context()
-            local = group.strategy.extended._get_local_replica_id(context._replica_id)
+            local = tf.distribute.get_replica_context()._replica_id  # within this worker
             replica = _replica.Alone()
             if group.size > 1:
                 replica = _replica.Replica(
                     group, name, group.first + local, batches[local], now[_ROWS]
                 )
-            with replica.active(), tf.variable_creator_scope(_create_eagerly):
+            with replica.active(), tf.variable_creator_scope(_tensorflow.create_eagerly):
                 logs = step(batches[local])
                 return replica.finish(
                     logs or {}, upcoming if local == 0 else tf.zeros_like(upcoming)
@@ -184,7 +180,7 @@ class Steps:
         for origin, epoch in zip(self._origins, position["epochs"], strict=False):
             origin.epochs.epoch = epoch
         self._passes = position["passes"]
-        if position["taken"]:
+        if position["taken"] and isinstance(position["taken"], int):
             self._open(position["taken"])
 
     def settle(self, logs: dict[str, Any]) -> dict[str, Any]:
@@ -208,17 +204,3 @@ def _announcer(group: Group, own: bool, structure: Any) -> Callable[..., Any]:
         return announcement, *(tensor for tensor in tf.nest.flatten(slices) if tensor is not None)
 
     return announce
-
-
-def _create_eagerly(create: Callable[..., Any], **options: Any) -> Any:
-    """A variable's first value is broadcast, which must happen now and not inside the step."""
-    given = options.get("initial_value")
-    if tf.is_symbolic_tensor(given):
-        options["initial_value"] = tf.get_static_value(given)
-        if options["initial_value"] is None:
-            raise SparkTFError(
-                "A variable's first value is computed inside the step. Create it in build(), "
-                "or pass a function as its initial value."
-            )
-    with tf.init_scope():
-        return create(**options)

@@ -131,7 +131,7 @@ class Replica(Alone):
     def _add_to_total(self, local: Any, method: str, value: Any) -> Any:
         before = None
         if method == "assign":
-            before, value = _split_sum(value, local)
+            before, value = split_sum(value, local)
             if value is None:
                 raise SparkTFError(
                     f"A metric overwrites {local.name}, and workers can only add their states "
@@ -187,7 +187,7 @@ def _as_float(tensor: Any) -> Any:
     return tensor if tensor.dtype.is_floating else tf.cast(tensor, tf.float32)
 
 
-def _split_sum(value: Any, local: Any) -> tuple[Any, Any]:
+def split_sum(value: Any, local: Any) -> tuple[Any, Any]:
     """The two sides of `local + increment`, which is how Keras 3 spells assign_add."""
 
     def origin(tensor: Any) -> Any:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -16,6 +17,7 @@ from tensorflow.python.distribute import (
     distribute_lib,
     mirrored_strategy,
     values,
+    values_util,
 )
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
 
@@ -28,6 +30,7 @@ from sparktf.training._patching import find, wrap
 
 _BROADCASTABLE = (tf.bool, tf.float16, tf.float32, tf.float64, tf.int32, tf.int64)
 _WRITES = ("assign", "assign_add", "assign_sub", "scatter_add", "scatter_sub", "scatter_update")
+_SCOPES = ("_distribution_strategy_stack", "_variable_creator_stack", "_resource_creator_stack")
 _thread = threading.local()
 _replicas: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
 
@@ -67,14 +70,16 @@ def reading_locally() -> Iterator[None]:
 @contextlib.contextmanager
 def outside_strategy() -> Iterator[None]:
     graph = tf.compat.v1.get_default_graph()
-    held = graph._distribution_strategy_stack, graph._variable_creator_stack
-    graph._distribution_strategy_stack, graph._variable_creator_stack = [], []
+    held = {name: find(graph, name) for name in _SCOPES}
+    for name, stack in held.items():
+        setattr(graph, name, collections.defaultdict(list) if isinstance(stack, dict) else [])
     before, _thread.outside = is_outside(), True
     try:
         with reading_locally():
             yield
     finally:
-        graph._distribution_strategy_stack, graph._variable_creator_stack = held
+        for name, stack in held.items():
+            setattr(graph, name, stack)
         _thread.outside = before
 
 
@@ -135,6 +140,11 @@ def _act_as_one_process() -> None:
     )
     for method in _WRITES:
         _write_locally(method)
+
+    @wrap(values_util, "on_read_assign_cross_replica", "var value")
+    def assign_total(stock: Any, variable: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        """tf-keras's load_weights passes a metric's state as an h5py dataset."""
+        return stock(variable, tf.convert_to_tensor(value, variable.dtype), *args, **kwargs)
 
     for reader in (values.SyncOnReadVariable, values.OnReadPolicy):
 
@@ -243,3 +253,17 @@ def _one_by_one(*parts: Any) -> Any:
     for part in parts[1:]:
         result = result.concatenate(tf.data.Dataset.from_tensors(part))
     return result
+
+
+def create_eagerly(create: Callable[..., Any], **options: Any) -> Any:
+    """A variable's first value is broadcast, which must happen now and not inside the step."""
+    given = options.get("initial_value")
+    if tf.is_symbolic_tensor(given):
+        options["initial_value"] = tf.get_static_value(given)
+        if options["initial_value"] is None:
+            raise SparkTFError(
+                "A variable's first value is computed inside the step. Create it in build(), "
+                "or pass a function as its initial value."
+            )
+    with tf.init_scope():
+        return create(**options)

@@ -102,18 +102,20 @@ def global_clipnorm_accumulation_and_ema(k, env):
 
 @case
 def mixed_precision(k, env):
-    # Under a huge first scale, half precision overflows and steps are skipped. Once it has come
-    # down, values that are exact in half precision keep the comparison tight.
+    # One row overflows half precision, on one worker, and all must skip that step. The other
+    # values are exact in half precision, which keeps the comparison tight.
     x, y = np.round(X), np.round(X[:, :1])
+    x[30] = [1024, -1024, 0, 0]
     model = k.Sequential(
         [k.Input([4]), k.layers.Dense(1, dtype="mixed_float16"), k.layers.Identity(dtype="float32")]
     )
     scaled = (
         k.optimizers.LossScaleOptimizer if is_keras3(k) else k.mixed_precision.LossScaleOptimizer
     )
-    model.compile(scaled(k.optimizers.SGD(2**-4), initial_scale=2.0**19), "mae")
+    model.compile(scaled(k.optimizers.SGD(2**-4), initial_scale=2.0**13), "mae")
     model.set_weights([np.full((4, 1), 0.25), np.full(1, 0.125)])
-    history = model.fit(batches(x[:48], y[:48]), epochs=3, verbose=0).history
+    history = model.fit(batches(x[:48], y[:48]), verbose=0).history
+    assert np.abs(model.get_weights()[0]).max() < 1
     return {"history": history, "weights": model.get_weights()}
 
 

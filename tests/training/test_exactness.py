@@ -126,7 +126,8 @@ def test_one_good_export_from_all_ranks(flavour):
         "log.csv",
         "model.keras",
     ]
-    served = tf.saved_model.load(folder / "exported").serve(cases.X)
+    loaded = tf.saved_model.load(folder / "exported")
+    served = loaded.serve(cases.X)
     assert_same(served, ranks[0][flavour, "callbacks_and_files"]["predicted"], 1e-5)
 
 

@@ -1,0 +1,5 @@
+import sys
+
+from sparktf.cli import main
+
+sys.exit(main())

@@ -1,0 +1,211 @@
+"""Driver: `doctor`, which checks a live cluster."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import subprocess
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pyspark.sql import SparkSession
+
+from sparktf import _shipping, _spark
+from sparktf.deploy import _probe
+from sparktf.errors import ClusterError, SparkTFError
+from sparktf.io import _cache
+from sparktf.runner import _cluster
+
+OK, WARNING, FAILED = "ok", "warning", "FAILED"
+_PACK = "Install the driver's versions there, or send its environment along with `sparktf pack`."
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: str
+    found: str
+    remedy: str = ""
+
+
+@dataclass(frozen=True)
+class Report:
+    """True if no check failed."""
+
+    checks: tuple[Check, ...]
+
+    @property
+    def ok(self) -> bool:
+        return all(check.status != FAILED for check in self.checks)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        width = max(len(check.name) for check in self.checks)
+        lines = []
+        for check in self.checks:
+            lines.append(f"{check.name:{width}}  {check.status:7}  {check.found}")
+            if check.remedy:
+                lines.append(f"{'':{width}}  {'remedy':7}  {check.remedy}")
+        return "\n".join(lines)
+
+
+def doctor(
+    spark: SparkSession | None = None, *, num_slots: int | None = None, timeout: float = 60.0
+) -> Report:
+    """Print a table of what a run needs from the cluster, with a remedy for each failure.
+
+    Args:
+        num_slots: The slots that you mean to ask for; by default, all that there are.
+        timeout: Seconds to wait for executors, and for each probe of them.
+    """
+    report = Report(tuple(_checks(spark, num_slots, timeout)))
+    print(report)
+    return report
+
+
+def _checks(spark: SparkSession | None, num_slots: int | None, timeout: float) -> Iterator[Check]:
+    if not (_spark.is_connect(spark) or "SPARK_REMOTE" in os.environ):
+        yield (java := _attempt("Java", _java))
+        if java.status == FAILED:
+            return
+    own = _probe.versions()
+    yield compare_versions("driver", own, own)
+    try:
+        spark = spark or _spark.session(num_slots or 1)
+    except Exception as error:
+        yield Check("Spark", FAILED, _spark.brief(error), "Check the master's address.")
+        return
+    yield (allocation := _attempt("dynamic allocation", _allocation, spark))
+    yield _attempt("encryption", _encryption, spark)
+    yield (slots := _attempt("slots", _slots, spark, num_slots, timeout))
+    tasks = _cluster.slots_now(spark)
+    if tasks == 0 and slots.status == FAILED:
+        return
+    tasks = (num_slots or 2) if tasks is None else max(tasks, 1)
+    try:
+        found = _within(spark, timeout, _probe.ask, spark, tasks, allocation.status == OK)
+    except Exception as error:
+        yield Check("executors", FAILED, _spark.brief(error), _PACK)
+        return
+    for name, facts in {f"executor {facts['name']}": facts for facts in found}.items():
+        yield compare_versions(name, facts["versions"], own)
+    yield check_gpus(found, _cluster.gpus_per_task(spark, None, "gpu"))
+    yield check_reach(found)
+    yield _attempt("cache folder", _within, spark, timeout, _cache_folder, spark)
+
+
+def _attempt(name: str, check: Callable[..., str | Check], *arguments: Any) -> Check:
+    """Our errors give the fact in their first line, and the remedy after it."""
+    try:
+        found = check(*arguments)
+    except Exception as error:
+        text = str(error) if isinstance(error, SparkTFError) else _spark.brief(error)
+        fact, _, remedy = text.partition("\n")
+        return Check(name, FAILED, fact, remedy.replace("\n", " ") or "See docs/clusters.md.")
+    return found if isinstance(found, Check) else Check(name, OK, found)
+
+
+def _within(spark: SparkSession, timeout: float, work: Callable[..., Any], *arguments: Any) -> Any:
+    tag = f"sparktf-{uuid.uuid4().hex}"
+    timer = threading.Timer(timeout, functools.partial(_spark.cancel, spark, tag))
+    timer.start()
+    try:
+        with _spark.tagged(spark, tag):
+            return work(*arguments)
+    except Exception:
+        if timer.is_alive():
+            raise
+        raise ClusterError(f"No answer in {timeout:g} s: other jobs may hold the slots.") from None
+    finally:
+        timer.cancel()
+
+
+def _java() -> str:
+    command = [_spark.require_java(), "-version"]
+    text = subprocess.run(command, capture_output=True, text=True, timeout=60).stderr
+    version = re.search(r'version "(?:1\.)?(\d+)', text)
+    needed = 8 if _probe.versions()["pyspark"].startswith("3") else 17
+    if version is None or int(version[1]) < needed:
+        found = text.strip().partition("\n")[0]
+        raise ClusterError(f"This Spark needs Java {needed}, and found {found}\nInstall Java 17.")
+    return version[1]
+
+
+def _allocation(spark: SparkSession) -> str:
+    _cluster.check_allocation(spark)
+    return "off"
+
+
+def _encryption(spark: SparkSession) -> str:
+    _cluster.check_encryption(spark)
+    return "not required; TensorFlow's traffic has none"
+
+
+def _slots(spark: SparkSession, wanted: int | None, timeout: float) -> str | Check:
+    if _spark.is_connect(spark):
+        return Check("slots", WARNING, "Spark Connect does not tell", "See the Spark UI.")
+    amount = _cluster.gpus_per_task(spark, None, "gpu")
+    tasks = -(-(wanted or 1) // max(int(amount), 1))
+    _cluster.wait_for_slots(spark, tasks, f"num_slots={wanted or 1}", "gpu", timeout)
+    return f"{_cluster.slots_now(spark)} tasks at once"
+
+
+def _cache_folder(spark: SparkSession) -> str | Check:
+    _shipping.prepare(spark)
+    parent = _cache.parent_folder(spark, None)
+    try:
+        with _cache.new_folder(spark, parent) as url:
+            _cache.remove(url)
+    except ClusterError as error:
+        if _cache.configured_folder(spark):
+            raise
+        return Check("cache folder", WARNING, "none is shared", str(error).partition("\n")[2])
+    return parent
+
+
+def compare_versions(name: str, found: Mapping[str, str], driver: Mapping[str, str]) -> Check:
+    listed = ", ".join(f"{package} {version}" for package, version in found.items() if version)
+    for package, version in found.items():
+        if not version and (driver[package] or package not in _probe.OPTIONAL):
+            status = WARNING if package in _probe.OPTIONAL else FAILED
+            remedy = f"pip install {package}" if found is driver else _PACK
+            if status == FAILED or all(found[p] for p in found if p not in _probe.OPTIONAL):
+                return Check(name, status, f"{package} is missing ({listed})", remedy)
+    for package in ("python", "tensorflow", "keras", "cloudpickle", "numpy"):
+        depth = 1 if package in ("cloudpickle", "numpy") else 2
+        if found[package].split(".")[:depth] != driver[package].split(".")[:depth]:
+            fact = f"{package} is {found[package]}, and {driver[package]} on the driver"
+            return Check(name, FAILED, fact, _PACK)
+    return Check(name, OK, listed)
+
+
+def check_gpus(found: Sequence[Mapping[str, Any]], amount: float) -> Check:
+    if not amount:
+        if any(facts["cards"] for facts in found):
+            remedy = "Set spark.task.resource.gpu.amount; docs/clusters.md has all the settings."
+            return Check("GPUs", WARNING, "executors have some, and Spark schedules none", remedy)
+        return Check("GPUs", OK, "none are scheduled, so training runs on CPUs")
+    for facts in found:
+        if not facts["cards"]:
+            fact = (
+                f"Spark gives {facts['name']} the GPUs {facts['gpus']}, and nvidia-smi finds none"
+            )
+            return Check("GPUs", FAILED, fact, "Check the NVIDIA driver and the discovery script.")
+    count = len({(facts["name"], address) for facts in found for address in facts["gpus"]})
+    return Check("GPUs", OK, f"{count}, at {amount:g} a task")
+
+
+def check_reach(found: Sequence[Mapping[str, Any]]) -> Check:
+    if "unreachable" not in found[0]:
+        return Check("reachability", WARNING, "not checked", "Turn dynamic allocation off first.")
+    for facts in found:
+        if facts["unreachable"]:
+            fact = f"{facts['name']} cannot connect to {facts['unreachable'][0]}"
+            return Check("reachability", FAILED, fact, "Open all TCP ports between the executors.")
+    return Check("reachability", OK, f"{len(found)} tasks reach each other")

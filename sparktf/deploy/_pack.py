@@ -1,0 +1,67 @@
+"""Driver: this virtual environment as an archive that Spark unpacks beside each executor."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+
+from sparktf.errors import SparkTFError
+
+_PYTHON = "./environment/bin/python"
+
+
+def pack(output: str) -> Path:
+    target = Path(output).absolute()
+    if not target.name.endswith((".tar.gz", ".tgz", ".tar")):
+        raise SparkTFError(f"{output} must end in .tar.gz or .tar, for Spark to unpack it.")
+    if "#" in str(target) or "," in str(target):
+        raise SparkTFError(f"Spark cannot take an archive at {target}. Pick a path without # or ,.")
+    if target.exists():
+        raise SparkTFError(f"{target} exists. Remove it, or pass another --output.")
+    if not target.parent.is_dir():
+        raise SparkTFError(f"There is no folder {target.parent}. Make it first.")
+    if sys.prefix == sys.base_prefix:
+        raise SparkTFError(
+            f"{sys.executable} is not in a virtual environment. Install sparktf and your packages "
+            "in one (python -m venv), and run it from there. For conda, use conda-pack."
+        )
+    try:
+        import venv_pack
+    except ImportError:
+        raise SparkTFError("Packing needs venv-pack. Install the extra sparktf[pack].") from None
+    with tempfile.TemporaryDirectory(prefix=".sparktf-", dir=target.parent) as folder:
+        partial = os.path.join(folder, target.name)
+        # Spark brings its own pyspark, and TensorFlow's headers serve only compilers.
+        unused = ["*/site-packages/pyspark/jars/*", "*/site-packages/tensorflow/include/*"]
+        try:
+            filters = [("exclude", pattern) for pattern in unused]
+            venv_pack.pack(sys.prefix, partial, compress_level=1, filters=filters)
+        except venv_pack.VenvPackException as error:
+            raise SparkTFError(f"venv-pack cannot pack {sys.prefix}: {error}") from None
+        os.rename(partial, target)
+    return target
+
+
+def instructions(archive: Path) -> str:
+    settings = {
+        "spark.archives": f"{archive.as_uri()}#environment",
+        "spark.pyspark.python": _PYTHON,
+        "spark.pyspark.driver.python": sys.executable,
+    }
+    lines = [f"  --conf {shlex.quote(f'{key}={value}')} \\" for key, value in settings.items()]
+    return "\n".join(
+        [
+            f"Wrote {archive} ({archive.stat().st_size >> 20} MiB). To use it:",
+            "",
+            "spark-submit \\",
+            *lines,
+            "  your_program.py",
+            "",
+            "In cluster mode, leave out spark.pyspark.driver.python. In a program that starts Spark",
+            f"itself, set spark.archives and the variable PYSPARK_PYTHON={_PYTHON}.",
+            f"Executors need a Python at {os.path.realpath(sys.executable)}, which the archive links to.",
+        ]
+    )

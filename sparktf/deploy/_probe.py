@@ -1,0 +1,101 @@
+"""Executor: what `doctor` asks of it. This travels by value, and needs no package to be there."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from pyspark import cloudpickle
+from pyspark.sql import SparkSession
+
+from sparktf import _spark
+
+OPTIONAL = ("tf-keras",)
+
+
+def versions() -> dict[str, str]:
+    import importlib.metadata
+    import platform
+
+    import pyspark
+
+    def version(*names: str) -> str:
+        for name in names:
+            try:
+                return importlib.metadata.version(name)
+            except importlib.metadata.PackageNotFoundError:
+                continue
+        return ""
+
+    others = ("keras", "tf-keras", "pyarrow", "pandas", "numpy", "cloudpickle")
+    return {
+        "python": platform.python_version(),
+        "pyspark": pyspark.__version__,
+        "tensorflow": version("tensorflow", "tensorflow-cpu", "tensorflow-aarch64", "tf-nightly"),
+        **{name: version(name) for name in others},
+    }
+
+
+def _facts(in_barrier: bool) -> str:
+    import os
+    import socket
+    import subprocess
+
+    from pyspark import BarrierTaskContext, TaskContext
+
+    task: Any = BarrierTaskContext.get() if in_barrier else TaskContext.get()
+    try:
+        cards = subprocess.check_output(["nvidia-smi", "-L"], timeout=10).count(b"GPU ")
+    except (OSError, subprocess.SubprocessError):
+        cards = 0
+    gpus = task.resources().get("gpu")
+    facts: dict[str, Any] = {
+        "name": f"{socket.gethostname()}/{os.getppid()}",
+        "versions": versions(),
+        "gpus": list(gpus.addresses) if gpus else [],
+        "cards": cards,
+    }
+    if in_barrier:
+        facts["name"] = task.getTaskInfos()[task.partitionId()].address
+        host = facts["name"].rpartition(":")[0].strip("[]")
+        with socket.create_server(("", 0), backlog=4096) as listener:
+            places = dict(
+                map(json.loads, task.allGather(json.dumps([host, listener.getsockname()[1]])))
+            )
+            facts["unreachable"] = []
+            for place in places.items():
+                try:
+                    socket.create_connection(place, 5).close()
+                except OSError as error:
+                    facts["unreachable"].append("{}:{} ({})".format(*place, error))
+                    break
+            task.barrier()
+    return json.dumps(facts)
+
+
+def ask(spark: SparkSession, tasks: int, in_barrier: bool) -> list[dict[str, Any]]:
+    """The facts of each of `tasks` tasks. A barrier stage puts one in every slot."""
+
+    def through_arrow(batches: Iterator[Any]) -> Iterator[Any]:
+        import pyarrow as pa
+
+        list(batches)
+        yield pa.RecordBatch.from_pydict({"facts": [_facts(in_barrier)]})
+
+    module = sys.modules[__name__]
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        if _spark.is_connect(spark):
+            rows = spark.range(0, tasks, 1, tasks)
+            stage = rows.mapInArrow(through_arrow, "facts string", barrier=in_barrier)  # type: ignore[arg-type]
+            found = [row.facts for row in stage.collect()]
+        else:
+            _spark.use_own_python(spark)
+            items: Any = spark.sparkContext.parallelize(range(tasks), tasks)
+            items = items.barrier() if in_barrier else items
+            found = items.mapPartitions(lambda rows: [_facts(in_barrier) for _ in rows]).collect()
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
+    return [json.loads(text) for text in found]

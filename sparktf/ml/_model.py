@@ -1,0 +1,102 @@
+"""Driver: `KerasModel`."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+from pyspark.ml import Model
+from pyspark.ml.functions import array_to_vector
+from pyspark.ml.util import MLReadable, MLWritable
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from sparktf.errors import DataError
+from sparktf.ml import _persistence
+from sparktf.ml._params import ModelParams, with_accessors
+from sparktf.scoring import _score
+from sparktf.scoring._servable import Servable
+
+
+@with_accessors
+class KerasModel(Model, ModelParams, MLReadable[Any], MLWritable):
+    """A trained model as a pipeline stage. `KerasEstimator.fit` makes it.
+
+    Regression gives a double as the prediction. Classification gives the likeliest class as a
+    double, and vectors as the probability and the raw prediction.
+    """
+
+    #: Keras's metrics, by name, for each epoch.
+    history: dict[str, list[float]]
+    #: The Keras model, until the stage is saved: a loaded stage holds a SavedModel only.
+    model: Any = None
+    _servable: Servable
+    _loss: Mapping[str, bool]
+
+    @classmethod
+    def _of(
+        cls, model: Any, df: DataFrame, inputs: Any, history: Any, loss: Mapping[str, bool]
+    ) -> KerasModel:
+        stage = cls()
+        stage.model, stage.history, stage._loss = model, history, loss
+        stage._servable = _score.servable_for(df, model, inputs)
+        return stage
+
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        task, prediction = self.getOrDefault(self.task), self.getOrDefault(self.predictionCol)
+        kind, inputs = self._servable.result_type, self._features()
+        if task == "auto":
+            task = "classification" if self._loss["classifies"] else "regression"
+        is_vector = pa.types.is_list(kind) and pa.types.is_floating(kind.value_type)
+        if task == "raw" or not (pa.types.is_floating(kind) or is_vector):
+            return _score.score(dataset, self._servable, inputs=inputs, output=prediction)
+        raw = f"sparktf_{uuid.uuid4().hex}"
+        output = F.col(raw).cast("array<double>" if is_vector else "double")
+        added = {prediction: output}
+        if task == "classification":
+            added = self._classified(output, is_vector)
+        added = {name: column for name, column in added.items() if name}
+        for name in set(added) & set(dataset.columns):
+            raise DataError(
+                f"There is a column {name!r} already. Give the stage another name for it."
+            )
+        scored = _score.score(dataset, self._servable, inputs=inputs, output=raw)
+        return scored.withColumns(added).drop(raw)
+
+    def _classified(self, output: Column, is_vector: bool) -> dict[str, Column]:
+        is_logit = self._loss["from_logits"]
+        if is_vector:
+            raw = probability = output
+            if is_logit:
+                powers = F.transform(output, lambda logit: F.exp(logit - F.array_max(output)))
+                total = F.aggregate(powers, F.lit(0.0), lambda a, b: a + b)
+                probability = F.transform(powers, lambda power: power / total)
+        else:
+            positive = 1 / (1 + F.exp(-output)) if is_logit else output
+            probability = F.array(1 - positive, positive)
+            raw = F.array(-output, output) if is_logit else probability
+        columns = {
+            self.rawPredictionCol: array_to_vector(raw),
+            self.probabilityCol: array_to_vector(probability),
+            self.predictionCol: (F.array_position(raw, F.array_max(raw)) - 1).cast("double"),
+        }
+        return {self.getOrDefault(p): F.when(output.isNotNull(), c) for p, c in columns.items()}
+
+    def write(self) -> _persistence.Writer:
+        facts = {"history": self.history, "loss": dict(self._loss)}
+        return _persistence.Writer(self, facts, self._servable.archive, set())
+
+    @classmethod
+    def read(cls) -> _persistence.Reader:
+        return _persistence.Reader(cls)
+
+    @classmethod
+    def _restore(cls, facts: Mapping[str, Any], data: bytes) -> KerasModel:
+        from sparktf.scoring import _endpoint
+
+        stage = cls()
+        stage.history, stage._loss = facts["history"], facts["loss"]
+        stage._servable = _endpoint.describe(data, _endpoint.OWN)
+        return stage

@@ -1,0 +1,64 @@
+"""Driver: saving and loading pipeline stages. docs/formats.md describes the format."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, MLWriter
+
+from sparktf import _spark
+from sparktf.errors import DataError
+
+VERSION = 1
+_PART_BYTES = 8 << 20
+
+
+def _handle(stage_io: Any) -> Any:
+    """What Spark's metadata functions take: a session from Spark 4 on, and a context before."""
+    spark = stage_io.sparkSession
+    return spark if spark.version >= "4" else spark.sparkContext
+
+
+class Writer(MLWriter):
+    """Spark writes the bytes too, so that a path means what it does for the other stages."""
+
+    def __init__(self, stage: Any, facts: dict[str, Any], data: bytes, skipped: set[str]) -> None:
+        super().__init__()
+        self._stage, self._facts, self._data, self._skipped = stage, facts, data, skipped
+
+    def saveImpl(self, path: str) -> None:
+        stage, data = self._stage, self._data
+        params = {p.name: v for p, v in stage._paramMap.items() if p.name not in self._skipped}
+        facts = {**self._facts, "version": VERSION, "sha256": hashlib.sha256(data).hexdigest()}
+        DefaultParamsWriter.saveMetadata(stage, path, _handle(self), {"sparktf": facts}, params)
+        starts = range(0, len(data), _PART_BYTES)
+        parts = [(start, bytearray(data[start : start + _PART_BYTES])) for start in starts]
+        rows = self.sparkSession.createDataFrame(parts, "start long, bytes binary")
+        rows.coalesce(len(parts)).write.parquet(f"{path}/data")
+
+
+class Reader(MLReader[Any]):
+    def __init__(self, kind: Any) -> None:
+        super().__init__()
+        self._kind = kind
+
+    def load(self, path: str) -> Any:
+        name = f"{self._kind.__module__}.{self._kind.__name__}"
+        metadata = DefaultParamsReader.loadMetadata(path, _handle(self))
+        if metadata["class"] != name:
+            raise DataError(f"{path} holds a {metadata['class']}, not a {name}.")
+        facts = metadata["sparktf"]
+        if facts["version"] > VERSION:
+            raise DataError(
+                f"{path} has format version {facts['version']}, and this sparktf reads up to "
+                f"{VERSION}. Upgrade sparktf."
+            )
+        rows = self.sparkSession.read.parquet(_spark.literal_path(f"{path}/data")).collect()
+        data = b"".join(row.bytes for row in sorted(rows, key=lambda row: row.start))
+        if hashlib.sha256(data).hexdigest() != facts["sha256"]:
+            raise DataError(f"{path}/data is incomplete or damaged. Restore it.")
+        stage = self._kind._restore(facts, data)
+        stage._resetUid(metadata["uid"])
+        DefaultParamsReader.getAndSetParams(stage, metadata)
+        return stage

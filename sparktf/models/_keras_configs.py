@@ -1,0 +1,90 @@
+"""Any process: Keras's own objects, which go by their config and their weights."""
+
+from __future__ import annotations
+
+import importlib
+import types
+from typing import Any
+
+_PACKAGES = ("keras.", "tf_keras.")
+
+
+def is_own(kind: Any) -> bool:
+    return (kind.__module__ or "").startswith(_PACKAGES)
+
+
+def reduce(keras: Any, value: Any) -> tuple[Any, ...]:
+    """A metric or an optimizer, without its state."""
+    config = value.get_config()
+    return _from_config, (keras.__name__, type(value), config, _custom_objects(keras, value))
+
+
+def reduce_layer(keras: Any, layer: Any) -> tuple[Any, ...]:
+    build = layer.get_build_config() if layer.built else None
+    return _built, (reduce(keras, layer)[1], build, list(map(_state, layer._flatten_layers())))
+
+
+def _from_config(flavour: str, kind: Any, config: dict[str, Any], custom: dict[str, Any]) -> Any:
+    # These bytes are a pickle already, so safe mode would protect nothing.
+    serialization = importlib.import_module(f"{flavour}.src.saving.serialization_lib")
+    keras = importlib.import_module(flavour)
+    with keras.utils.custom_object_scope(custom), serialization.SafeModeScope(False):
+        return kind.from_config(config)
+
+
+def _custom_objects(keras: Any, root: Any) -> dict[str, Any]:
+    """The user's functions and classes that a built-in object's config names."""
+    found: dict[str, Any] = {}
+    seen, pending = set(), list(vars(root).values())
+    while pending:
+        value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        named = value if isinstance(value, types.FunctionType) else type(value)
+        if isinstance(value, (list, tuple)) and not (value and isinstance(value[0], (str, int))):
+            pending += value
+        elif named is value or hasattr(named, "get_config"):
+            if not is_own(named):
+                found[named.__name__] = found[keras.saving.get_registered_name(named)] = named
+            if named is not value:
+                pending += getattr(value, "__dict__", {}).values()
+    return found
+
+
+def _state(layer: Any) -> dict[str, Any]:
+    state: dict[str, Any] = {}
+    activation = vars(layer).get("activation")
+    if isinstance(activation, types.FunctionType) and not is_own(activation):
+        state["activation"] = activation  # a config loses a lambda's globals
+    if hasattr(layer, "lookup_table"):
+        learned = layer.input_vocabulary is None or isinstance(layer.input_vocabulary, str)
+        if learned and layer.lookup_table.size() > 0:
+            weights = layer.idf_weights.numpy() if layer.output_mode == "tf_idf" else None
+            state["vocabulary"] = (layer.get_vocabulary(), weights)
+    elif not hasattr(layer, "_lookup_layer"):
+        variables: dict[str, Any] = {}
+        layer.save_own_variables(variables)
+        state["variables"] = {
+            key: value.numpy() if hasattr(value, "numpy") else value
+            for key, value in variables.items()
+        }
+    return state
+
+
+def _built(made: tuple[Any, ...], build: dict[str, Any] | None, states: list[Any]) -> Any:
+    flavour, kind, config, custom = made
+    if isinstance(config.get("vocabulary"), str):  # the file may not exist here
+        config = {**config, "vocabulary": None, "vocabulary_size": None}
+    root = _from_config(flavour, kind, config, custom)
+    for layer, state in zip(root._flatten_layers(), states, strict=False):
+        if "vocabulary" in state:
+            layer.set_vocabulary(*state["vocabulary"])
+        if "activation" in state:
+            layer.activation = state["activation"]
+    if build and not root.built:
+        root.build_from_config(build)
+    for layer, state in zip(root._flatten_layers(), states, strict=True):
+        if state.get("variables"):
+            layer.load_own_variables(state["variables"])
+    return root

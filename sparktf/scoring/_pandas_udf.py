@@ -1,0 +1,147 @@
+"""Driver and executor: `predict_udf`, and the way around what pandas does to nulls and ids."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pyspark.sql import Column
+from pyspark.sql import functions as F
+from pyspark.sql.pandas.types import from_arrow_type
+
+from sparktf import _spark
+from sparktf.errors import DataError
+from sparktf.io import _arrow
+from sparktf.scoring import _feeding
+from sparktf.scoring._feeding import Feed
+from sparktf.scoring._predictor import Predictor
+
+_EXACT, _ZONE = "sparktf_exact", "sparktf_zone"
+
+
+def predict_udf(
+    model: Any,
+    *,
+    batch_size: int | None = None,
+    signature: str | None = None,
+    custom_objects: Mapping[str, Any] | None = None,
+    safe_mode: bool = True,
+) -> Any:
+    """Return a pandas UDF that applies `model`. Named outputs come as a struct.
+
+    Call it with one column for each of the model's inputs, in the order of the UDF's `inputs`,
+    or with one struct of them, or with scalar columns that together make one vector input. The
+    arguments are those of `score`.
+    """
+    from sparktf.scoring import _export
+
+    servable = _export.servable(model, signature, custom_objects, safe_mode)
+    predictor = Predictor(_spark.session(), servable, batch_size)
+
+    def predict(*columns):  # type: ignore[no-untyped-def]  # Spark reads hints as the UDF's kind
+        return _predict(predictor, columns)
+
+    udf = F.pandas_udf(predict, from_arrow_type(servable.result_type))
+
+    @functools.wraps(udf)
+    def call(*columns: Any) -> Column:
+        given = [F.col(column) if isinstance(column, str) else column for column in columns]
+        feeds = _feeding.by_position(predictor.model, len(given))
+        for at in {at for feed in feeds if _takes_integers(feed) for at in feed.columns}:
+            given[at] = _exact(given[at])
+        result = udf(*given)
+        if servable.is_named:  # pandas has no null struct, only a struct of nulls
+            present = [result[name].isNotNull() for name, _ in servable.outputs]
+            result = F.when(functools.reduce(lambda a, b: a | b, present), result)
+        return result
+
+    vars(call)["inputs"] = servable.names
+    return call
+
+
+def _takes_integers(feed: Feed) -> bool:
+    return "int" in feed.input.dtype and not feed.fields
+
+
+def _exact(column: Column) -> Column:
+    """pandas makes floats of integers that stand beside a null, but not of those in arrays."""
+    whole = F.when(~column.cast("string").contains("null"), F.array(column))
+    zone = F.when(F.typeof(column).rlike("timestamp(?!_ntz)"), F.current_timezone())
+    return F.struct(whole.alias(_EXACT), zone.alias(_ZONE))
+
+
+def _predict(predictor: Predictor, columns: Sequence[Any]) -> Any:
+    feeds = _feeding.by_position(predictor.model, len(columns))
+    maps = {at for feed in feeds if feed.fields in (("keys",), ("values",)) for at in feed.columns}
+    arrays = [_to_arrow(column, at in maps) for at, column in enumerate(columns)]
+    for feed in feeds:
+        if "int" in feed.input.dtype:
+            for at in feed.columns:
+                _require_unrounded(arrays[at], feed.fields)
+    names = [f"argument {at}" for at in range(1, len(arrays) + 1)]
+    result = predictor(feeds, names, arrays, strict=False)
+    if not predictor.model.is_named:
+        return _to_pandas(result)
+    parts = zip(result.type, result.flatten(), strict=True)
+    return pd.DataFrame({field.name: _to_pandas(part) for field, part in parts})
+
+
+def _to_arrow(column: Any, is_map: bool = False) -> pa.Array:
+    if isinstance(column, pd.DataFrame):
+        if list(column.columns) == [_EXACT, _ZONE]:
+            return _from_exact(column)
+        parts = [_to_arrow(column[name]) for name in column.columns]
+        return pa.StructArray.from_arrays(parts, list(column.columns))
+    first = next((value for value in column if value is not None), None)
+    if hasattr(first, "toArray"):
+        # Spark makes an empty vector of a null one.
+        column = column.map(lambda v: v.toArray() if len(v) else None, na_action="ignore")
+    elif is_map and isinstance(first, dict):
+        column = column.map(lambda m: {"keys": [*m], "values": [*m.values()]}, na_action="ignore")
+    array = _arrow.plain(pa.array(column, from_pandas=True))
+    if "timestamp" in str(array.type):
+        raise DataError(_TIMESTAMPS)
+    return array
+
+
+_TIMESTAMPS = "pandas has dropped this timestamp's zone. Pass unix_micros(column), or use score()."
+
+
+def _from_exact(frame: Any) -> pa.Array:
+    wrapped = _arrow.plain(pa.array(frame[_EXACT], from_pandas=True))
+    if wrapped.null_count == len(wrapped):
+        return pa.nulls(len(wrapped))
+    values, zone = wrapped.flatten(), frame[_ZONE].iloc[0]
+    if isinstance(zone, str):
+        try:
+            values = pa.array(values.to_pandas().dt.tz_localize(zone))
+        except Exception:  # an array of them, or an hour that occurs twice
+            raise DataError(_TIMESTAMPS) from None
+    missing = _arrow.to_numpy(wrapped.is_null())
+    return values.take(pa.array(np.cumsum(~missing) - 1, mask=missing))
+
+
+def _require_unrounded(array: pa.Array, fields: Sequence[str]) -> None:
+    rest = list(fields)
+    while pa.types.is_nested(array.type):
+        if _arrow.is_sequence(array.type):
+            array = _arrow.as_list(array).flatten()
+        elif rest and array.type.get_field_index(rest[0]) >= 0:
+            array = array.field(rest.pop(0))
+        else:
+            return
+    if pa.types.is_floating(array.type) and (np.abs(_arrow.to_numpy(array)) >= 2.0**53).any():
+        raise DataError(
+            "pandas has rounded ids above 2^53, because their column has a null. In SQL and in "
+            "structs, pass coalesce(id, 0). Or use sparktf.score(), which is exact."
+        )
+
+
+def _to_pandas(array: pa.Array) -> Any:
+    if pa.types.is_integer(array.type) or pa.types.is_floating(array.type):
+        return pd.Series(pd.arrays.ArrowExtensionArray(array))
+    return array.to_pandas()

@@ -1,0 +1,153 @@
+"""Driver: `score`."""
+
+from __future__ import annotations
+
+import functools
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+from pyspark.sql.pandas.types import from_arrow_type
+
+from sparktf import _shipping, _spark
+from sparktf.errors import DataError
+from sparktf.io import _arrow, _columns
+from sparktf.scoring import _feeding
+from sparktf.scoring._feeding import Feed, Selection
+from sparktf.scoring._predictor import Predictor
+from sparktf.scoring._servable import Servable
+
+_DEFAULT_OUTPUT = "prediction"
+_SAMPLE_ROWS = 32
+
+
+def score(
+    df: DataFrame,
+    model: Any,
+    *,
+    inputs: Selection = None,
+    output: str | Mapping[str, str] = _DEFAULT_OUTPUT,
+    batch_size: int | None = None,
+    signature: str | None = None,
+    fill: Mapping[str, Any] | None = None,
+    custom_objects: Mapping[str, Any] | None = None,
+    safe_mode: bool = True,
+    check_shapes: bool = True,
+) -> DataFrame:
+    """Return `df` with the model's outputs as further columns.
+
+    Args:
+        model: A Keras model, or the path or URL of a .keras file, an .h5 file or a SavedModel.
+        inputs: A column, a list, or `{model input: column}`. By default names are matched.
+            Several scalar columns can feed one vector input.
+        output: The new column. Named outputs get one each, under their own names: a string
+            here is put before those, and `{model output: column}` picks and renames them.
+        batch_size: Rows in a call of the model; up to 1,024 by default.
+        signature: The SavedModel function to call.
+        fill: The value that stands in for nulls, by column. Other nulls give a null output.
+        custom_objects: Your own classes in a .keras or .h5 file, by name.
+        safe_mode: False lets a model file run the code of its Lambda layers.
+        check_shapes: Read a few rows now, so that arrays of the wrong length fail here. Turn it
+            off where even a few rows of `df` are costly to compute.
+    """
+    _spark.require_dataframe("df", df)
+    servable = servable_for(df, model, inputs, signature, custom_objects, safe_mode)
+    names, feeds = _feeding.by_name(servable, inputs, df.columns)
+    _columns.require_columns(fill or {}, df.columns)
+    added = _output_columns(servable, output, df.columns)
+    types = _schema(df, names).types
+    leaves = [[_feeding.leaf_of(f, names[at], types[at]) for at in f.columns] for f in feeds]
+    for name, kind in zip(names, types, strict=True):
+        _columns.require_fill(name, kind, (fill or {}).get(name))
+    predictor = Predictor(df.sparkSession, servable, batch_size, fill)
+    if check_shapes and any(any(group[0].dims) for group in leaves):
+        _check_shapes(predictor, feeds, names, leaves, _sample(df, names))
+
+    def predict(*columns: pa.Array) -> pa.Array:
+        return predictor(feeds, names, columns, strict=True)
+
+    result = f"sparktf_{uuid.uuid4().hex}"
+    scored = _with_column(df, result, predict, names, from_arrow_type(servable.result_type))
+    parts = [(F.col(result)[key] if key else F.col(result)).alias(c) for key, c in added.items()]
+    return scored.select("*", *parts).drop(result)
+
+
+def servable_for(df: DataFrame, model: Any, inputs: Selection, *loading: Any) -> Servable:
+    from sparktf.scoring import _export, _undeclared
+
+    schema, sample = functools.partial(_schema, df), functools.partial(_sample, df)
+    from_columns = functools.partial(_undeclared.specs, schema, sample, df.columns, inputs)
+    return _export.servable(model, *loading, from_columns=from_columns)
+
+
+def _schema(df: DataFrame, names: Sequence[str]) -> pa.Schema:
+    selected = T.StructType([df.schema[name] for name in names])
+    _columns.require_supported(selected)
+    return _spark.arrow_schema(selected)
+
+
+def _sample(df: DataFrame, names: Sequence[str]) -> list[pa.Array]:
+    if df.isStreaming:
+        return []
+    _shipping.prepare(df.sparkSession)
+    # One partition is read lazily, and only as far as the limit.
+    rows = _spark.by_position(df.select(*map(_spark.column, names))).coalesce(1).limit(_SAMPLE_ROWS)
+    found = [batch for batches in _spark.collect(rows, list) for batch in batches]
+    return list(map(_arrow.plain, pa.Table.from_batches(found).columns)) if found else []
+
+
+def _check_shapes(
+    predictor: Predictor,
+    feeds: Sequence[Feed],
+    names: Sequence[str],
+    leaves: Sequence[Any],
+    columns: Sequence[pa.Array],
+) -> None:
+    if columns:
+        for row in (~predictor.with_nulls(feeds, names, columns)).nonzero()[0]:
+            for feed, group in zip(feeds, leaves, strict=True):
+                predictor.components(feed, group, [column.slice(row, 1) for column in columns])
+
+
+def _output_columns(
+    model: Servable, output: str | Mapping[str, str], present: Sequence[str]
+) -> dict[str, str]:
+    names = [name for name, _ in model.outputs]
+    if isinstance(output, Mapping):
+        if not output or not set(output) <= set(names):
+            found = f"the outputs {names}" if model.is_named else "one output, without a name"
+            raise DataError(f"The model has {found}, and output= names {list(output)}.")
+        added = dict(output)
+    elif not isinstance(output, str):
+        raise TypeError(f"output must be a column's name or a dict, not {output!r}.")
+    elif model.is_named:
+        added = {n: n if output == _DEFAULT_OUTPUT else f"{output}_{n}" for n in names}
+    else:
+        added = {"": output}
+    taken = [name.lower() for name in (*present, *added.values())]
+    for column in added.values():
+        if taken.count(column.lower()) > 1:
+            raise DataError(f"There is a column {column!r} already. Pass another name as output=.")
+    return added
+
+
+def _with_column(
+    df: DataFrame, name: str, predict: Callable[..., pa.Array], names: Sequence[str], kind: Any
+) -> DataFrame:
+    arrow_udf = _spark.arrow_udf()
+    if arrow_udf is not None:  # only the model's columns cross into Python
+        udf = arrow_udf(predict, kind)
+        return df.withColumn(name, udf(*map(_spark.column, names)))
+    positions = [df.columns.index(column) for column in names]
+
+    def append(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            result = predict(*(batch.column(at) for at in positions))
+            yield pa.RecordBatch.from_arrays([*batch.columns, result], [*batch.schema.names, name])
+
+    schema = T.StructType([*df.schema.fields, T.StructField(name, kind)])
+    return _spark.by_position(df).mapInArrow(append, schema)

@@ -1,0 +1,113 @@
+"""A returned model computes what the trained one did, and can be trained on and saved."""
+
+import pickle
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+
+from sparktf.models import _pickling
+
+pytestmark = pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras", "tf_keras"])
+X = np.random.RandomState(0).rand(6, 4).astype("float32")
+
+
+def copy(value):
+    return pickle.loads(_pickling.dumps(value))
+
+
+def images(k):
+    L = k.layers
+    layers = [
+        L.Reshape([2, 2, 1]),
+        L.Conv2D(2, 1),
+        L.BatchNormalization(),
+        L.PReLU(),
+        L.MaxPool2D(),
+    ]
+    return k.Sequential([k.Input([4]), *layers, L.Flatten(), L.Dropout(0.0), L.Dense(1)])
+
+
+def sequences(k):
+    L, given = k.layers, k.Input([4])
+    steps = L.Embedding(3, 4, mask_zero=True)(L.Discretization([0.2, 0.6])(given))
+    steps = L.MultiHeadAttention(2, 2)(steps, steps) + steps
+    steps = L.TimeDistributed(L.Dense(2, lambda x: x * 2))(L.LayerNormalization()(steps))
+    return k.Model(given, L.Dense(1)(L.Bidirectional(L.GRU(2))(steps)))
+
+
+def shared_and_nested(k):
+    inner, given, scale = k.Sequential([k.layers.Dense(4)]), k.Input([4]), k.layers.Normalization()
+    scale.adapt(X)
+    frozen = k.layers.Dense(1, trainable=False)
+    return k.Model(
+        given, frozen(inner(k.layers.Lambda(lambda x: x * 3)(inner(scale(given))))[:, :2])
+    )
+
+
+def own_classes(k):
+    class Scale(k.layers.Layer):
+        def __init__(self, factor):
+            super().__init__()
+            self.factor = factor
+
+        def build(self, shape):
+            self.w = self.add_weight(
+                name="w", shape=[shape[-1]], initializer="random_normal", regularizer="l2"
+            )
+
+        def call(self, x):
+            return x * self.w * self.factor
+
+    class Net(k.Model):
+        def __init__(self, widths):
+            super().__init__()
+            self.stack, self.parts = [k.layers.Dense(n) for n in widths], {"scale": Scale(2)}
+            self.head = k.Sequential([k.Input([widths[-1]]), Scale(3), k.layers.Dense(1)])
+
+        def call(self, x):
+            for layer in self.stack:
+                x = layer(x)
+            return self.head(self.parts["scale"](x))
+
+    return Net([3, 2])
+
+
+@pytest.mark.parametrize("build", [images, sequences, shared_and_nested, own_classes])
+def test_a_copy_predicts_and_trains_on_alike(k, build):
+    def own_loss(y, p):
+        return tf.reduce_mean((y - p) ** 2, -1)
+
+    model = build(k)
+    model.compile(
+        k.optimizers.Adam(0.05), own_loss, metrics=[k.metrics.MeanAbsoluteError()], run_eagerly=True
+    )
+    history = model.fit(X, X[:, :1], verbose=0)
+    other, kept = copy((model, history))
+    assert kept.history == history.history and other.count_params() == model.count_params()
+    assert len(other.trainable_weights) == len(model.trainable_weights)
+    np.testing.assert_allclose(other(X), model(X), atol=1e-6)
+    for one in (model, other):
+        one.fit(X, X[:, :1], verbose=0, shuffle=False)
+    np.testing.assert_allclose(other(X), model(X), atol=1e-4)
+
+
+def test_lookups_need_no_file(k, tmp_path):
+    (tmp_path / "words").write_text("a\nb\n")
+    adapted, text = k.layers.StringLookup(), k.layers.TextVectorization(output_mode="tf_idf")
+    adapted.adapt(["b", "b", "a"])
+    text.adapt(["a b", "b"])
+    given = k.Input([1], dtype="string")
+    from_file = k.layers.StringLookup(vocabulary=str(tmp_path / "words"))
+    model = k.Model(
+        given, {"adapted": adapted(given), "file": from_file(given), "text": text(given)}
+    )
+    data, words = _pickling.dumps(model), tf.constant([["a"], ["b"], ["c"]])
+    (tmp_path / "words").unlink()
+    other = pickle.loads(data)
+    other.save(str(tmp_path / "m.keras"))
+    for one in (other, k.models.load_model(str(tmp_path / "m.keras"))):
+        for name, want in model(words).items():
+            np.testing.assert_allclose(one(words)[name], want)

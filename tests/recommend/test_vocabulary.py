@@ -1,0 +1,108 @@
+import collections
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+
+import sparktf
+from tests.sessions import session
+
+TEXTS = ["", " ", "a", "A", "a\nb", "[UNK]", "é", "\U0001f600", "\uffff", "null", "0", "'; --"]
+NUMBERS = [-1, 0, -2, 2**53, 2**53 + 1, -(2**63), 2**63 - 1, 7]
+
+
+@pytest.fixture
+def spark():
+    return session("local[1]")
+
+
+def frame(spark, values, kind):
+    return spark.createDataFrame(list(enumerate(values)), f"n int, `the.id` {kind}").repartition(3)
+
+
+def column(df, name):
+    return [row[name] for row in df.orderBy("n").collect()]
+
+
+@pytest.mark.end_to_end
+@pytest.mark.parametrize(("pool", "kind"), [(TEXTS, "string"), (NUMBERS, "long")])
+def test_spark_layers_files_and_pickles_agree_with_a_counter(spark, pool, kind, tmp_path):
+    random = np.random.RandomState(0)
+    values = [None] * 9 + [value for value in pool for _ in range(random.randint(1, 4))]
+    counted = collections.Counter(value for value in values if value is not None)
+    order = sorted(counted, key=lambda v: (-counted[v], v.encode() if kind == "string" else v))
+    spark.conf.set("spark.sql.adaptive.coalescePartitions.enabled", "false")
+    built = sparktf.build_vocabulary(frame(spark, values, kind), "the.id")
+    spark.conf.unset("spark.sql.adaptive.coalescePartitions.enabled")
+    built.save(tmp_path / "a [b]")
+    asked = [*order, None, "other" if kind == "string" else 12345]
+    df, want = frame(spark, asked, kind), [*range(1, len(order) + 1), 0, 0]
+    for vocabulary in (
+        built,
+        sparktf.Vocabulary.load(tmp_path / "a [b]"),
+        pickle.loads(pickle.dumps(built)),
+    ):
+        assert len(vocabulary) == len(order) + 1
+        both = vocabulary.decode(vocabulary.encode(df, "the.id", "index"), "index", "back")
+        assert both.columns == ["n", "the.id", "index", "back"]
+        assert [row[2:] for row in both.orderBy("n").collect()] == list(
+            zip(want, [*order, None, None], strict=True)
+        )
+        assert vocabulary.counts.tolist() == [9, *(counted[value] for value in order)]
+    dtype = "string" if kind == "string" else "int64"
+    filled = tf.constant([built.unknown if value is None else value for value in asked], dtype)
+    for k in (keras, tf_keras):
+        model = k.Sequential([k.Input([], dtype=dtype), built.layer(k)])
+        assert model(filled).numpy().tolist() == want
+        path = str(tmp_path / f"{k.__name__}.keras")
+        model.save(path)
+        assert column(sparktf.score(df, path, inputs="the.id"), "prediction") == [
+            *want[:-2],
+            None,
+            0,
+        ]
+
+
+def test_limits_and_a_source_that_changes(spark, tmp_path):
+    frame(spark, list("aaabbcd"), "string").write.parquet(str(tmp_path / "rows"))
+    df = spark.read.parquet(str(tmp_path / "rows"))
+    common = sparktf.build_vocabulary(df, "the.id", min_count=2)
+    small = sparktf.build_vocabulary(df, "the.id", max_size=4)
+    frame(spark, list("dcb"), "string").write.mode("overwrite").parquet(str(tmp_path / "rows"))
+    changed = spark.read.parquet(str(tmp_path / "rows"))
+    assert column(common.encode(changed, "the.id", "the.id"), "the.id") == [0, 0, 2]
+    assert column(small.encode(changed, "the.id", "i"), "i") == [0, 3, 2]
+    assert (common.counts.tolist(), small.counts.tolist()) == ([2, 3, 2], [1, 3, 2, 1])
+    for call, message in [
+        (lambda: sparktf.build_vocabulary(changed, "the.id", min_count=9), "no id that occurs"),
+        (lambda: sparktf.build_vocabulary(changed.selectExpr("0.5 f"), "f"), "Cast it"),
+        (lambda: small.encode(changed, "n", "i"), "'n' is int, and this needs string"),
+        (lambda: small.encode(changed, "the.id", "n"), "'n' already"),
+    ]:
+        with pytest.raises(sparktf.DataError, match=message):
+            call()
+    with pytest.raises(FileExistsError):
+        small.save(tmp_path / "rows")
+
+
+def test_format_1_opens_and_damage_is_named(tmp_path):
+    path = shutil.copytree(Path(__file__).parents[1] / "formats/vocabulary-1", tmp_path / "v")
+    vocabulary = sparktf.Vocabulary.load(path)
+    assert vocabulary.layer()(["b", "a", "?"]).numpy().tolist() == [1, 2, 0]
+    assert vocabulary.counts.tolist() == [1, 2, 1]
+    manifest = path / "sparktf-vocabulary.json"
+    whole = json.loads(manifest.read_text())
+    for text, message in [
+        (json.dumps({**whole, "version": 2}), "format version 2"),
+        (json.dumps({**whole, "size": 9}), "2 of 8 ids"),
+        ("[", "damaged"),
+    ]:
+        manifest.write_text(text)
+        with pytest.raises(sparktf.DataError, match=message):
+            sparktf.Vocabulary.load(path)
