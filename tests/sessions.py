@@ -54,7 +54,7 @@ def once(function):
     def cached(*arguments):
         result, error = attempt(*arguments)
         if error is not None:
-            raise error
+            raise error.with_traceback(None)
         return result
 
     return cached

@@ -20,8 +20,20 @@ def reduce(keras: Any, value: Any) -> tuple[Any, ...]:
 
 
 def reduce_layer(keras: Any, layer: Any) -> tuple[Any, ...]:
-    build = layer.get_build_config() if layer.built else None
-    return _built, (reduce(keras, layer)[1], build, list(map(_state, layer._flatten_layers())))
+    states = list(map(_state, layer._flatten_layers()))
+    # A config cannot hold a lambda's globals, so the user's activations travel in the state.
+    swapped = [
+        pair
+        for pair in zip(layer._flatten_layers(), states, strict=True)
+        if "activation" in pair[1]
+    ]
+    try:
+        for inner, _ in swapped:
+            inner.activation = keras.activations.linear
+        return _built, (reduce(keras, layer)[1], states)
+    finally:
+        for inner, state in swapped:
+            inner.activation = state["activation"]
 
 
 def _from_config(flavour: str, kind: Any, config: dict[str, Any], custom: dict[str, Any]) -> Any:
@@ -53,15 +65,17 @@ def _custom_objects(keras: Any, root: Any) -> dict[str, Any]:
 
 
 def _state(layer: Any) -> dict[str, Any]:
-    state: dict[str, Any] = {}
+    state: dict[str, Any] = {"build": layer.get_build_config() if layer.built else None}
     activation = vars(layer).get("activation")
     if isinstance(activation, types.FunctionType) and not is_own(activation):
-        state["activation"] = activation  # a config loses a lambda's globals
+        state["activation"] = activation
     if hasattr(layer, "lookup_table"):
         learned = layer.input_vocabulary is None or isinstance(layer.input_vocabulary, str)
         if learned and layer.lookup_table.size() > 0:
             weights = layer.idf_weights.numpy() if layer.output_mode == "tf_idf" else None
             state["vocabulary"] = (layer.get_vocabulary(), weights)
+    elif type(vars(layer).get("embeddings")).__name__ == "ShardedVariable":
+        state["variables"] = {"0": layer.embeddings.numpy()}
     elif not hasattr(layer, "_lookup_layer"):
         variables: dict[str, Any] = {}
         layer.save_own_variables(variables)
@@ -72,7 +86,7 @@ def _state(layer: Any) -> dict[str, Any]:
     return state
 
 
-def _built(made: tuple[Any, ...], build: dict[str, Any] | None, states: list[Any]) -> Any:
+def _built(made: tuple[Any, ...], states: list[Any]) -> Any:
     flavour, kind, config, custom = made
     if isinstance(config.get("vocabulary"), str):  # the file may not exist here
         config = {**config, "vocabulary": None, "vocabulary_size": None}
@@ -82,9 +96,11 @@ def _built(made: tuple[Any, ...], build: dict[str, Any] | None, states: list[Any
             layer.set_vocabulary(*state["vocabulary"])
         if "activation" in state:
             layer.activation = state["activation"]
-    if build and not root.built:
-        root.build_from_config(build)
+    if states[0]["build"] and not root.built:
+        root.build_from_config(states[0]["build"])
     for layer, state in zip(root._flatten_layers(), states, strict=True):
+        if state["build"] and not layer.built:
+            layer.build_from_config(state["build"])
         if state.get("variables"):
             layer.load_own_variables(state["variables"])
     return root

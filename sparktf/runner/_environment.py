@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from sparktf.runner._job import Job
+from sparktf.runner._job import PS, Job
 
 _THREADS = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS")
 _FROM_DRIVER = (*_THREADS, "TF_ENABLE_ONEDNN_OPTS", "TF_DETERMINISTIC_OPS", "SPARKTF_LOCAL_COPY")
@@ -44,6 +44,8 @@ def for_child(
         # Ranks must agree on the order of a set of strings, or they build different models.
         "PYTHONHASHSEED": "0",
     }
+    if PS in job.topology.roles:  # an op there may block a thread while it calls another process
+        defaults["TF_NUM_INTEROP_THREADS"] = str(max(threads, 8))
     if job.topology.share_gpu:
         defaults["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
     inherited = {name: value for name, value in own.items() if name != "OMP_NUM_THREADS"}  # Spark's

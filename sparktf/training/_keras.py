@@ -109,11 +109,11 @@ class Keras3:
         return weight if isinstance(weight, tf.Variable) else weight.value
 
     def weights(self, model: Any) -> list[Any]:
-        """A table that is partitioned over servers counts as one."""
-        whole = [getattr(w, "sparktf_table", None) for w in model.weights]
-        found = [
-            self.variable(w) if t is None else t for w, t in zip(model.weights, whole, strict=True)
-        ]
+        return self._whole(model.weights)
+
+    def _whole(self, weights: Any) -> list[Any]:
+        """Each variable once. A table that is partitioned over servers counts as one."""
+        found = [vars(weight).get("sparktf_table", self.variable(weight)) for weight in weights]
         return list({id(variable): variable for variable in found}.values())
 
     def other_state(self, model: Any) -> list[Any]:
@@ -185,7 +185,7 @@ class TfKeras(Keras3):
             for w in layer._trainable_weights + layer._non_trainable_weights
         ]
         metrics = {id(v) for v in self.metric_state(model)}
-        return list({id(w): w for w in found if _is_variable(w) and id(w) not in metrics}.values())
+        return self._whole(w for w in found if _is_variable(w) and id(w) not in metrics)
 
     def variable(self, weight: Any) -> Any:
         return weight

@@ -61,9 +61,23 @@ def _partition_tf_keras(keras: Any) -> None:
     def add_weight(stock: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
         _building.table = _is_divisible(layer)
         try:
-            return stock(layer, *args, **kwargs)
+            table = stock(layer, *args, **kwargs)
         finally:
             _building.table = False
+        for part in getattr(table, "variables", ()):
+            vars(part)["sparktf_table"] = table
+        return table
+
+    _load_whole_tables(keras, "embeddings")
+
+
+def _load_whole_tables(keras: Any, attribute: str) -> None:
+    @wrap(keras.layers.Embedding, "load_own_variables", "store")
+    def load(stock: Any, layer: Any, store: Any) -> Any:
+        table = getattr(layer, attribute, None)
+        if isinstance(table, sharded_variable.ShardedVariable):
+            return table.assign(tf.constant(store["0"][...]))
+        return stock(layer, store)
 
 
 def _is_divisible(layer: Any) -> bool:
@@ -113,8 +127,4 @@ def _partition_keras(by_size: Any, keras: Any) -> None:
             tf.nn.embedding_lookup(layer._embeddings.variables, ids), layer.compute_dtype
         )
 
-    @wrap(keras.layers.Embedding, "load_own_variables", "store")
-    def load(stock: Any, layer: Any, store: Any) -> Any:
-        if isinstance(getattr(layer, "_embeddings", None), ShardedVariable):
-            return layer._embeddings.assign(tf.constant(store["0"][...]))
-        return stock(layer, store)
+    _load_whole_tables(keras, "_embeddings")

@@ -14,7 +14,7 @@ from sparktf.io._sharding import Piece, plan_batches
 from sparktf.training import _worker_data
 from tests.sessions import once, session
 
-ROWS, IDS = 2101, 20_000
+ROWS, IDS = 1301, 20_000
 FLAVOURS = ("keras", "tf_keras")
 both = pytest.mark.parametrize("flavour", FLAVOURS)
 _scratch = tempfile.TemporaryDirectory()
@@ -30,7 +30,7 @@ def build(k):
     return k.Model(given, k.layers.Dense(1, "sigmoid")(joined))
 
 
-def checks(k, table, frame):
+def checks(k, table, frame, folder):
     class IdTotal(k.metrics.Sum):
         def update_state(self, y, p, sample_weight=None):
             super().update_state(sample_weight)
@@ -59,7 +59,8 @@ def checks(k, table, frame):
     )
     found["devices"] = [getattr(w, "value", w) for w in model.get_layer("items").trainable_weights]
     found["devices"] = [(w() if callable(w) else w).device for w in found["devices"]]
-    model.save(f"{_scratch.name}/{k.__name__}.keras")
+    model.save(f"{folder}/{k.__name__}.keras")
+    model.load_weights(f"{folder}/{k.__name__}.keras")
     try:
         model.evaluate(
             tf.data.Dataset.from_generator(
@@ -83,11 +84,10 @@ def trained():
     table, folder = sparktf.make_spark_converter(df), _scratch.name
 
     def train(frame):
-        _scratch.name = folder
         found = {"cluster": json.loads(os.environ["TF_CONFIG"]), "role": sparktf.context().role}
         for flavour in FLAVOURS:
             try:
-                found[flavour] = checks(__import__(flavour), table, frame)
+                found[flavour] = checks(__import__(flavour), table, frame, folder)
             except Exception:
                 found[flavour] = traceback.format_exc()
         found["decoded on the chief"] = len(table._source._footers)
@@ -119,7 +119,7 @@ def test_roles_and_that_the_chief_reads_no_file():
 def test_each_row_counts_once_and_no_step_is_lost(flavour):
     found, weights = result(flavour), trained()[1].w
     assert found["history"]["total"] == found["history"]["val_total"] == [weights.sum()] * 2
-    assert (found["steps"], found["more steps"]) == (2 * 211, 2 * 211 + 14)
+    assert (found["steps"], found["more steps"]) == (2 * 131, 2 * 131 + 14)
     assert found["taken"] == weights[:30].sum()
     assert found["history"]["val_accuracy"][-1] > 0.99
     assert "calls Python code of the chief" in found["generator"]

@@ -1,0 +1,61 @@
+"""BEEVA's MNIST trial: 3 workers, each taking 5,000 steps of 100 rows, synchronously and not.
+
+python -m benchmarks.beeva FOLDER
+"""
+
+import statistics
+import sys
+import tempfile
+import time
+
+import keras
+import pandas as pd
+
+import sparktf
+from benchmarks.measuring import report, session
+from examples.mnist import read_idx
+
+SEEDS = (0, 1, 2)
+
+
+def train(table, batch_size, steps, rate):
+    found = []
+    for seed in SEEDS:
+        keras.utils.set_random_seed(seed)
+        model = keras.Sequential(
+            [keras.Input([784]), keras.layers.Dense(128, "relu"), keras.layers.Dense(10, "softmax")]
+        )
+        optimizer = keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(rate, steps))
+        model.compile(optimizer, "sparse_categorical_crossentropy")
+        data = table.dataset(batch_size, features="pixels", label="digit", shuffle=True, seed=seed)
+        start = time.perf_counter()
+        model.fit(data.repeat(), steps_per_epoch=steps, verbose=0)
+        found.append((time.perf_counter() - start, model))
+    return found
+
+
+def main(folder, scratch):
+    session("local[6]")
+    pixels, digits = read_idx(folder, "train")
+    pd.DataFrame({"pixels": list(pixels), "digit": digits}).to_parquet(
+        f"{scratch}/rows", row_group_size=2000
+    )
+    table, (x, y), took = (
+        sparktf.make_spark_converter(f"{scratch}/rows"),
+        read_idx(folder, "t10k"),
+        {},
+    )
+    for name, runner, batch_size, steps, rate in [
+        ("synchronous", sparktf.MirroredStrategyRunner(num_slots=3), 300, 5000, 1.0),
+        ("asynchronous", sparktf.ParameterServerRunner(num_workers=3, num_ps=2), 100, 15_000, 0.2),
+    ]:
+        found = runner.run(train, table=table, batch_size=batch_size, steps=steps, rate=rate)
+        accuracies = [f"{(model(x).numpy().argmax(axis=1) == y).mean():.4f}" for _, model in found]
+        took[name] = statistics.median(seconds for seconds, _ in found)
+        report(f"{name}: accuracy {', '.join(accuracies)}; median fit {took[name]:.1f} s")
+    report(f"asynchronous takes {took['asynchronous'] / took['synchronous']:.2f}x the time")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        main(sys.argv[1], temporary)

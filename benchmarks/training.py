@@ -1,0 +1,153 @@
+"""Steps and launch, beside spark-tensorflow-distributor with stock tf-keras `fit`.
+
+python -m benchmarks.training [steps] [launch]
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+import pandas as pd
+import psutil
+
+import sparktf
+from benchmarks.measuring import in_turns, report, session
+
+ALIKE = {"TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1", "TF_ENABLE_ONEDNN_OPTS": "1"}
+ROUNDS = 3
+
+
+def images(rows):
+    random = np.random.RandomState(0)
+    return random.rand(rows, 784).astype("float32"), random.randint(0, 10, rows)
+
+
+def measure(flavour, mlp_steps, table=None):
+    """Milliseconds a step: the median over epochs after the first, which traces."""
+    import tensorflow as tf
+
+    k, found = __import__(flavour), {}
+    layers = k.layers
+
+    def fit(stack, data, epochs):
+        model, marks = k.Sequential([k.Input([784]), *stack, layers.Dense(10, "softmax")]), []
+        model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+        mark = k.callbacks.LambdaCallback(on_epoch_end=lambda *_: marks.append(time.perf_counter()))
+        model.fit(data, epochs=epochs, verbose=1, callbacks=[mark])
+        return 1000 * float(np.median(np.diff(marks))) / len(data)
+
+    def in_memory(size, steps):
+        x, y = images(size * steps)
+        return tf.data.Dataset.from_tensor_slices(
+            (x.reshape(steps, size, -1), y.reshape(steps, size))
+        )
+
+    found["mlp"] = fit([layers.Dense(100, "relu")], in_memory(100, mlp_steps), 3)
+    if table is not None:
+        data = table.dataset(100, features="x", label="y", shuffle=True)
+        found["converter"] = fit([layers.Dense(100, "relu")], data, 3)
+    convolution = [
+        layers.Reshape([28, 28, 1]),
+        layers.Conv2D(32, 3, activation="relu"),
+        layers.MaxPool2D(),
+    ]
+    found["cnn"] = fit(
+        [*convolution, layers.Flatten(), layers.Dense(64, "relu")], in_memory(256, 16), 3
+    )
+    return found
+
+
+def bytes_a_step(flavour, rows):
+    import tensorflow as tf
+
+    k, sent = __import__(flavour), []
+    model = k.Sequential(
+        [k.Input([], dtype="int64"), k.layers.Embedding(rows, 16), k.layers.Dense(1)]
+    )
+    model.compile("sgd", "mse")
+    ids = np.random.RandomState(0).randint(0, rows, (20, 1024))
+    data = tf.data.Dataset.from_tensor_slices((ids, np.ones(ids.shape, "float32")))
+    note = k.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: sent.append(psutil.net_io_counters(True)["lo"].bytes_sent)
+    )
+    model.fit(data, epochs=2, verbose=0, callbacks=[note])
+    return (sent[1] - sent[0]) / 20
+
+
+def peer(slots):
+    from spark_tensorflow_distributor import MirroredStrategyRunner
+
+    return MirroredStrategyRunner(num_slots=slots, use_gpu=False)
+
+
+def ours(table):
+    found = {}
+    for flavour in ("keras", "tf_keras"):
+        found |= {f"{flavour} {name}": ms for name, ms in measure(flavour, 400, table).items()}
+        found |= {f"{flavour} bytes {n}": bytes_a_step(flavour, n) for n in (100_000, 1_000_000)}
+    return found
+
+
+def alone():
+    code = "import os, json; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
+    code += "from benchmarks.training import measure; print(json.dumps(measure('tf_keras', 400)))"
+    printed = subprocess.check_output([sys.executable, "-c", code], env={**os.environ, **ALIKE})
+    return json.loads(printed.splitlines()[-1])
+
+
+def steps(folder):
+    x, y = images(40_000)
+    pd.DataFrame({"x": list(x), "y": y}).to_parquet(f"{folder}/rows", row_group_size=2000)
+    table, rounds = sparktf.make_spark_converter(f"{folder}/rows"), []
+    for _ in range(ROUNDS):
+        found = {
+            f"peer {name}": ms
+            for name, ms in peer(2).run(measure, flavour="tf_keras", mlp_steps=60).items()
+        }
+        found |= sparktf.MirroredStrategyRunner(num_slots=2).run(ours, table=table)
+        rounds.append(found | {f"alone {name}": ms for name, ms in alone().items()})
+        print(rounds[-1])
+    ms = {name: statistics.median(found[name] for found in rounds) for name in rounds[0]}
+    report(", ".join(f"{name} {value:.1f}" for name, value in ms.items()))
+    for flavour in ("keras", "tf_keras"):
+        mlp, cnn = ms[f"{flavour} mlp"], ms[f"{flavour} cnn"]
+        report(
+            f"{flavour}: MLP {ms['peer mlp'] / mlp:.2f}x the peer; CNN {ms['peer cnn'] / cnn:.2f}x "
+            f"the peer, {ms['alone cnn'] / cnn:.2f}x one core; converter "
+            f"{mlp / ms[f'{flavour} converter']:.2f}x memory"
+        )
+
+
+def all_reduce():
+    import tensorflow as tf
+
+    strategy = tf.distribute.get_strategy()
+    return float(strategy.reduce("SUM", strategy.run(lambda: tf.constant(1.0)), None))
+
+
+def launch():
+    for slots in (2, 8):
+        runners = {"peer": peer(slots), "ours": sparktf.MirroredStrategyRunner(num_slots=slots)}
+        took = in_turns(
+            {name: lambda r=runner: r.run(all_reduce) for name, runner in runners.items()}
+        )
+        report(
+            f"launch of {slots}: {took['ours']:.1f} s, peer {took['peer']:.1f} s, ratio {took['ours'] / took['peer']:.2f}"
+        )
+
+
+if __name__ == "__main__":
+    # The peer needs a fresh Python worker for each run; ours always starts one.
+    settings = {f"spark.executorEnv.{name}": value for name, value in ALIKE.items()}
+    session("local[8]", {**settings, "spark.python.worker.reuse": "false"})
+    parts = sys.argv[1:] or ["steps", "launch"]
+    if "steps" in parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            steps(scratch)
+    if "launch" in parts:
+        launch()

@@ -1,0 +1,132 @@
+"""The driver program of test_cluster.py. It notes how each of its scenarios ended."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import psutil
+import pytest
+from pyspark.sql import SparkSession
+
+import sparktf
+from tests.deploy import main_job
+from tests.runner import resumable
+
+Runner = sparktf.MirroredStrategyRunner
+DRIVER_PORTS = {"spark.driver.port": 7100, "spark.driver.blockManager.port": 7101}
+
+
+def firewall(rule=None):
+    """Within the namespace of this process, which the test made."""
+    rules = f"table inet test {{ chain in {{ type filter hook input priority 0; {rule}; }}; }}"
+    subprocess.run(
+        ["nft", "-f", "-"], input=rules if rule else "flush ruleset", text=True, check=True
+    )
+
+
+def doctor_passes(spark, root):
+    report = sparktf.doctor(spark, num_slots=2)
+    assert report and "2 tasks reach each other" in str(report) and "none is shared" in str(report)
+    assert "executor 10.77.0.2" in str(report) and "executor 10.77.0.3" in str(report)
+
+
+def a_private_folder_is_refused(spark, root):
+    with pytest.raises(sparktf.ClusterError, match="not a shared folder"):
+        sparktf.make_spark_converter(main_job.rows(spark))
+    with pytest.raises(sparktf.ClusterError, match="checkpoint_dir="):
+        Runner(num_slots=2, checkpoint_dir=root / "private/saved").run(print)
+
+
+def executors_that_never_arrive(spark, root):
+    with pytest.raises(sparktf.ClusterError, match="after 2 s .* has room for 2"):
+        Runner(num_slots=3, startup_timeout=2).run(print)
+
+
+def main_job_with_a_shared_cache_and_a_model_on_the_driver(spark, root):
+    df = main_job.rows(spark)
+    train = sparktf.make_spark_converter(df, cache_dir=root / "shared")
+    Runner(num_slots=2).run(main_job.fit, train=train).save(root / "private/model.keras")
+    main_job.check(df, root / "private/model.keras")
+    main_job.check_recommending(df)
+
+
+def dataframes_and_errors_where_the_driver_cannot_be_reached(spark, root):
+    def fail():
+        print("last words")
+        raise ValueError("wrong")
+
+    firewall("iifname lan tcp flags syn tcp dport != { 7077, 7100, 7101 } drop")
+    try:
+        df = main_job.rows(spark)
+        main_job.check(df, Runner(num_slots=2).run(main_job.fit, train=df))
+        with pytest.raises(sparktf.TrainingError, match=r"(?s)ValueError: wrong.*last words"):
+            Runner(num_slots=2, use_custom_strategy=True).run(fail)
+    finally:
+        firewall()
+
+
+def a_killed_executor(spark, root):
+    def on_step(worker, step):
+        if (worker.attempt, worker.rank, step) == (0, 1, 15):
+            next(p for p in psutil.Process().parents() if p.name() == "java").kill()
+            time.sleep(60)
+
+    def train():
+        want = resumable.train(rows)  # after the restart, it comes whole from its checkpoint
+        return resumable.train(rows, on_step), want, sparktf.context().attempt
+
+    rows = resumable.table(root / "rows")
+    runner = Runner(num_slots=2, max_restarts=1, checkpoint_dir=root / "saved", checkpoint_every=4)
+    found, want, attempt = runner.run(train)
+    resumable.assert_same(found, want)
+    assert attempt == 1
+
+
+def a_partition(spark, root):
+    def on_step(worker, step):
+        if (worker.rank, step) == (1, 5):
+            firewall("iifname lan ip saddr != 10.77.0.1 drop")
+
+    rows = resumable.table(root / "more rows")
+    with pytest.raises(sparktf.TrainingError, match="Rank 1 on 10.77.0.* cut off from rank 0"):
+        Runner(num_slots=2, stall_timeout=5).run(resumable.train, rows=rows, on_step=on_step)
+    report = sparktf.doctor(spark)
+    assert not report and "cannot connect to 10.77.0." in str(report)
+
+
+SCENARIOS = [
+    doctor_passes,
+    a_private_folder_is_refused,
+    executors_that_never_arrive,
+    main_job_with_a_shared_cache_and_a_model_on_the_driver,
+    dataframes_and_errors_where_the_driver_cannot_be_reached,
+    a_killed_executor,
+    a_partition,
+]
+
+
+def a_packed_environment(spark, root):
+    def where():
+        import tensorflow as tf
+
+        return tf.__file__, os.path.realpath(sys.executable)
+
+    module, python = Runner(num_slots=1).run(where)
+    assert module.startswith(str(root / "private"))
+    assert subprocess.run([python, "-I", "-c", "import tensorflow"]).returncode == 1
+
+
+if __name__ == "__main__":
+    session, folder, ended = SparkSession.builder.getOrCreate(), Path(sys.argv[1]), {}
+    for name in sys.argv[2:]:
+        try:
+            globals()[name](session, folder)
+            ended[name] = "well"
+        except BaseException:
+            ended[name] = traceback.format_exc()
+    (folder / "ended.json").write_text(json.dumps(ended))
+    session.stop()

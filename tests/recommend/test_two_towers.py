@@ -1,0 +1,138 @@
+"""TensorFlow Recommenders and keras-rs under the runner."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import sparktf
+
+pytestmark = pytest.mark.slow
+USERS, ITEMS = 12, 30
+
+
+def pairs(spark):
+    columns = [
+        f"concat('u', id % {USERS}) user",
+        "concat('i', id * id % 29) item",
+        "float(id % 3) stars",
+    ]
+    df = spark.range(0, 97, 1, 2).selectExpr(*columns)
+    return df, sparktf.make_spark_converter(df), sparktf.build_vocabulary(df, "user")
+
+
+def share_in_top(user_vectors, item_vectors, wanted, k):
+    scores = np.asarray(user_vectors) @ np.asarray(item_vectors).T
+    own = scores[np.arange(len(wanted)), wanted][:, None]
+    return np.mean((scores > own).sum(axis=1) < k)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3])
+def test_tfrs_metrics_equal_numpy_and_its_models_return(spark, workers, tmp_path, monkeypatch):
+    monkeypatch.setenv("TF_USE_LEGACY_KERAS", "1")
+    df, table, users = pairs(spark)
+    names = [f"i{at}" for at in range(ITEMS)]
+
+    def train():
+        import tensorflow_recommenders as tfrs
+
+        k = tf.keras
+
+        class Model(tfrs.Model):
+            def __init__(self):
+                super().__init__()
+                self.user = k.Sequential([users.layer(), k.layers.Embedding(len(users), 4)])
+                lookup = k.layers.StringLookup(vocabulary=names)
+                self.item = k.Sequential([lookup, k.layers.Embedding(ITEMS + 1, 4)])
+                candidates = (
+                    tf.data.Dataset.from_tensor_slices(names)
+                    .batch(8)
+                    .map(lambda n: (n, self.item(n)))
+                )
+                self.retrieval = tfrs.tasks.Retrieval(
+                    metrics=tfrs.metrics.FactorizedTopK(candidates, ks=[5])
+                )
+                self.ranking = tfrs.tasks.Ranking(
+                    k.losses.MeanSquaredError(), [k.metrics.RootMeanSquaredError()]
+                )
+
+            def compute_loss(self, row, training=False):
+                user, item = self.user(row["user"]), self.item(row["item"])
+                ranked = self.ranking(row["stars"], tf.reduce_sum(user * item, axis=1))
+                return ranked + self.retrieval(
+                    user, item, candidate_ids=row["item"], compute_metrics=not training
+                )
+
+        model = Model()
+        model.compile(k.optimizers.Adagrad(0.3))
+        model.fit(table.dataset(16, shuffle=True), epochs=2, verbose=0)
+        metrics = model.evaluate(table.dataset(16), verbose=0, return_dict=True)
+        index = tfrs.layers.factorized_top_k.BruteForce(model.user, k=3)
+        index.index(model.item(tf.constant(names)), tf.constant(names))
+        index(tf.constant(["u0"]))
+        tf.saved_model.save(index, str(tmp_path / "index"))
+        return metrics, model.user, model.item, model
+
+    metrics, user, item, model = sparktf.MirroredStrategyRunner(num_slots=workers).run(train)
+    rows = df.toPandas()
+    asking, offered = user(tf.constant(list(rows.user))).numpy(), item(tf.constant(names)).numpy()
+    wanted = [names.index(name) for name in rows.item]
+    top = metrics["factorized_top_k/top_5_categorical_accuracy"]
+    assert top == pytest.approx(share_in_top(asking, offered, wanted, 5), abs=1e-6) and top > 0.2
+    error = np.sqrt(np.mean(((asking * offered[wanted]).sum(axis=1) - rows.stars) ** 2))
+    assert metrics["root_mean_squared_error"] == pytest.approx(error, abs=1e-4)
+    assert model.user is user
+    if workers == 2:
+        scored = sparktf.score(
+            df.coalesce(1), tmp_path / "index", inputs="user", output={"output_2": "best"}
+        )
+        want = np.array(names)[np.argsort(-asking @ offered.T, axis=1)[:, :3]]
+        assert [row.best for row in scored.collect()] == want.tolist()
+
+
+def test_keras_rs_works_and_tfrs_under_keras_3_gets_the_remedy(spark, tmp_path):
+    keras_rs = pytest.importorskip("keras_rs")
+    df, table, users = pairs(spark)
+    items = sparktf.build_vocabulary(df, "item")
+
+    def train():
+        import keras
+
+        class Model(keras.Model):
+            def __init__(self):
+                super().__init__()
+                self.user, self.item = (
+                    keras.Sequential(
+                        [
+                            keras.Input([], dtype="string"),
+                            v.layer(),
+                            keras.layers.Embedding(len(v), 8),
+                        ]
+                    )
+                    for v in (users, items)
+                )
+                self.correct = keras_rs.layers.SamplingProbabilityCorrection()
+                self.chances = items.counts.astype("float32") / 97
+
+            def call(self, row):
+                return self.user(row["user"])
+
+            def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+                scores = y_pred @ keras.ops.transpose(self.item(x["item"]))
+                scores = self.correct(
+                    scores, tf.gather(self.chances, self.item.layers[0](x["item"]))
+                )
+                labels = tf.range(tf.shape(scores)[0])
+                return tf.reduce_mean(
+                    tf.nn.sparse_softmax_cross_entropy_with_logits(labels, scores)
+                )
+
+        model = Model()
+        model.compile(keras.optimizers.Adagrad(1.0))
+        losses = model.fit(table.dataset(32, shuffle=True), epochs=30, verbose=0).history["loss"]
+        model.save_weights(tmp_path / "m.weights.h5")
+        assert losses[-1] < losses[0] - 0.05, losses
+        import tensorflow_recommenders  # noqa: F401
+
+    with pytest.raises(sparktf.TrainingError, match="TF_USE_LEGACY_KERAS=1 on the driver"):
+        sparktf.MirroredStrategyRunner(num_slots=2).run(train)
+    assert (tmp_path / "m.weights.h5").exists()

@@ -1,0 +1,195 @@
+import json
+import os
+import sys
+import time
+
+import numpy as np
+import pytest
+from pyspark import BarrierTaskContext
+
+import sparktf
+from tests.sessions import session
+
+Runner = sparktf.MirroredStrategyRunner
+SECRET = "correct horse battery"
+
+
+@pytest.mark.end_to_end
+def test_a_distributor_program_with_dataframes_and_a_model_of_its_own(
+    spark, tmp_path, monkeypatch, capfd
+):
+    (tmp_path / "own_module.py").write_text("FACTOR = 3\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    import own_module
+
+    sys.path.remove(str(tmp_path))
+    runner = Runner(num_slots=2, use_gpu=False, env={"TOKEN": SECRET})
+    shared, calls = runner.sc.broadcast({"offset": 10}), runner.sc.accumulator(0)
+
+    def train(train, valid, epochs):
+        import keras
+        import tensorflow as tf
+
+        class Times(keras.layers.Layer):
+            def call(self, x):
+                return x * own_module.FACTOR
+
+        task = BarrierTaskContext.get()
+        calls.add(1)
+        print("token", os.environ["TOKEN"])
+        passes = train.dataset(16, features="id", shuffle=True)
+        mine = [[batch.numpy().tolist() for batch in passes] for _ in range(2)]
+        model = keras.Sequential([keras.Input([1]), Times(), keras.layers.Dense(1)])
+        model.compile("adam", "mse")
+        options = {"features": "x", "label": "x"}
+        model.fit(
+            train.dataset(16, **options),
+            validation_data=valid.dataset(16, **options),
+            epochs=epochs,
+        )
+        return {
+            "both": (model, model.predict(np.ones((1, 1)), verbose=0)),
+            "read": [json.loads(text) for text in task.allGather(json.dumps(mine))],
+            "facts": (task.partitionId() + shared.value["offset"], len(train), len(valid)),
+            "when": next(iter(train.dataset(2, features="when"))).numpy().tolist(),
+            "threads": int(os.environ["TF_NUM_INTRAOP_THREADS"]),
+            "replicas": tf.distribute.get_strategy().num_replicas_in_sync,
+            "context": sparktf.context(),
+        }
+
+    df = spark.range(0, 101, 1, 3).selectExpr("id", "array(id / 100) x", "timestamp_micros(7) when")
+    found = runner.run(train, train=df, valid=df.limit(1), epochs=2)
+    model, predicted = found["both"]
+    np.testing.assert_allclose(model(np.ones((1, 1))), predicted, atol=1e-6)
+    assert type(model.weights[0].value).__name__ == "ResourceVariable"
+    assert (found["facts"], found["replicas"], calls.value, runner.get_num_tasks()) == (
+        (10, 101, 1),
+        2,
+        2,
+        2,
+    )
+    assert found["context"] == sparktf.WorkerContext(0, 2, "worker", True, 0) and found["when"] == [
+        7
+    ]
+    assert found["threads"] == max(1, sparktf.runner._environment.host_cores() // 2)
+    epochs = [
+        [a + b for a, b in zip(*parts, strict=True)] for parts in zip(*found["read"], strict=True)
+    ]
+    for steps in epochs:
+        assert sorted(sum(steps, [])) == list(range(101)) and list(map(len, steps)) == [16] * 6 + [
+            5
+        ]
+    assert epochs[0] != epochs[1]
+    said = "".join(capfd.readouterr())
+    assert "[rank 1] token ***" in said and SECRET not in said
+    assert said.count("Epoch 2/2") == said.count("[rank 0] Epoch 2/2") == 1
+    assert not [
+        line
+        for line in said.splitlines()
+        if "[rank" in line and ("oneDNN" in line or "cuda" in line)
+    ]
+    jobs = spark.sparkContext._jsc.sc().statusStore().jobsList(None)
+    assert any("sparktf: epoch" in str(jobs.apply(at).description()) for at in range(jobs.size()))
+
+
+@pytest.mark.end_to_end
+def test_one_ranks_exception_ends_all_and_is_not_retried(spark, caplog):
+    def inner():
+        raise KeyError("no such thing")
+
+    def train():
+        import tensorflow as tf
+
+        if sparktf.context().rank == 1:
+            inner()
+        tf.distribute.get_strategy().reduce("SUM", tf.Variable(1.0), None)
+        time.sleep(600)
+
+    with pytest.raises(sparktf.TrainingError) as raised:
+        Runner(num_slots=2, max_restarts=3).run(train)
+    error, lines = raised.value, str(raised.value).splitlines()
+    assert error.rank == 1 and lines[0] == f"Rank 1 on {error.host} failed:" and len(lines) <= 25
+    assert (
+        "in inner" in lines[-3] and "raise KeyError" in lines[-2] and "no such thing" in lines[-1]
+    )
+    assert "restarting" not in caplog.text
+
+
+def test_what_is_certain_to_fail_fails_before_launch(spark):
+    df, jobs = spark.range(1), spark.sparkContext.statusTracker().getJobIdsForGroup
+    before = jobs()
+    for call, kind, message in [
+        (
+            lambda: Runner(num_slots=8).run(print),
+            sparktf.ClusterError,
+            r"(?s)local\[4\] has room for 4.*num_slots=4",
+        ),
+        (
+            lambda: Runner(num_slots=1, use_gpu=True),
+            sparktf.ClusterError,
+            "spark.task.resource.gpu.amount",
+        ),
+        (lambda: Runner(num_slots=1).run(lambda: df), sparktf.ClusterError, "make_spark_converter"),
+        (lambda: Runner(num_slots=1).run(lambda: 1, x=1), TypeError, "cannot call train_fn"),
+        (lambda: Runner(num_slots=0), ValueError, "at least 1"),
+        (lambda: Runner(num_slots=1, env={"A": 1}), TypeError, "strings"),
+        (sparktf.context, sparktf.SparkTFError, "outside a run"),
+    ]:
+        with pytest.raises(kind, match=message):
+            call()
+    assert jobs() == before
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"spark.dynamicAllocation.enabled": "true"}, "dynamicAllocation.enabled=false"),
+        ({"spark.ssl.enabled": "true"}, "tensorflow.spark.distributor.ignoreSsl"),
+        (
+            {"spark.ssl.enabled": "true", "tensorflow.spark.distributor.ignoreSsl": "true"},
+            "has room for 1",
+        ),
+    ],
+)
+def test_settings_that_rule_a_run_out(settings, message):
+    spark = session("local[1]", settings)
+    with pytest.raises(sparktf.ClusterError, match=message):
+        Runner(num_slots=2).run(print)
+    assert not sparktf.doctor(spark, num_slots=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("amount", "slots", "want"),
+    [("2", 3, [("GPU-a,GPU-b", None), ("GPU-a", None)]), ("0.5", 3, [("GPU-", "true")] * 3)],
+)
+def test_gpus_on_a_local_cluster(amount, slots, want, tmp_path):
+    script = tmp_path / "discover.sh"
+    script.write_text("""#!/bin/sh\necho '{"name": "gpu", "addresses": ["0", "1"]}'\n""")
+    script.chmod(0o755)
+    settings = {f"spark.{who}.resource.gpu.amount": "2" for who in ("worker", "executor", "driver")}
+    settings |= {
+        f"spark.{who}.resource.gpu.discoveryScript": str(script) for who in ("worker", "driver")
+    }
+    settings |= {
+        "spark.task.resource.gpu.amount": amount,
+        "spark.executorEnv.CUDA_VISIBLE_DEVICES": "GPU-a,GPU-b",
+    }
+    session("local-cluster[2,2,1024]", settings)
+
+    def train():
+        mine = [os.environ["CUDA_VISIBLE_DEVICES"], os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH")]
+        task = BarrierTaskContext.get()
+        addresses = task.resources()["gpu"].addresses
+        assert set(mine[0].split(",")) <= {("GPU-a", "GPU-b")[int(at)] for at in addresses}
+        return list(map(json.loads, task.allGather(json.dumps(mine))))
+
+    runner = Runner(num_slots=slots, use_custom_strategy=True)
+    assert runner.get_num_tasks() == len(want)
+    found = runner.run(train)
+    assert [(devices.count(","), growth) for devices, growth in found] == [
+        (d.count(","), g) for d, g in want
+    ]
+    if amount == "2":
+        local = Runner(num_slots=2, local_mode=True, use_custom_strategy=True)
+        assert local.run(lambda: os.environ["CUDA_VISIBLE_DEVICES"]) == "0,1"

@@ -1,0 +1,69 @@
+"""The examples, the README's code and the commands, each as a program of its own."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.timeout(600)
+
+
+def run(*arguments, status=0, env=None, cwd=None):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=env, cwd=cwd, timeout=580)
+    assert done.returncode == status, (done.stdout + done.stderr)[-4000:]
+    return done.stdout + done.stderr
+
+
+def figure(printed, label):
+    return float(re.search(f"{label}[^:]*: (\\S+)", printed)[1])
+
+
+@pytest.mark.slow
+def test_mnist(data):
+    printed = run(ROOT / "examples/mnist.py", data / "mnist")
+    assert figure(printed, "Test accuracy") >= 0.97
+    assert figure(printed, "Largest difference") <= 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", [[], ["servers"], ["pipeline"]], ids=str)
+def test_wine_quality(data, way):
+    printed = run(ROOT / "examples/wine_quality.py", data / "wine-quality", *way)
+    assert figure(printed, "Validation error") < 0.9 * figure(printed, "Error of always")
+    if way == ["servers"]:
+        assert "TensorBoard: http://127.0.0.1" in printed and "[rank 7 evaluator] step " in printed
+
+
+@pytest.mark.slow
+def test_recommender(data, tmp_path):
+    printed = run(ROOT / "examples/recommender.py", data / "ml-latest-small", tmp_path / "top")
+    assert figure(printed, "Share of test pairs") >= 0.30
+    assert pd.read_parquet(tmp_path / "top").groupby("userId").size().tolist() == [100] * 610
+
+
+@pytest.mark.end_to_end
+def test_the_readmes_code(tmp_path):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "readme.py").write_text(code)
+    run("readme.py", cwd=tmp_path, env={**os.environ, "TMPDIR": str(tmp_path)})
+    scored = pd.read_parquet(tmp_path / "scored")
+    assert (scored.prediction.round() == scored.label).mean() > 0.9
+    assert not list(tmp_path.glob("sparktf-*"))
+
+
+def test_import_leaves_tensorflow_alone():
+    code = "import sys; from sparktf import *; print('tensorflow' in sys.modules)"
+    assert run("-c", code, cwd=ROOT).strip() == "False"
+
+
+@pytest.mark.parametrize("command", ["demo", "doctor"])
+def test_missing_java_gets_a_remedy(command, tmp_path):
+    env = {**os.environ, "JAVA_HOME": str(tmp_path)}
+    printed = run("-m", "sparktf", command, status=1, env=env, cwd=ROOT)
+    assert "Install Java 17" in printed and "Traceback" not in printed
