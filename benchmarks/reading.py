@@ -78,7 +78,8 @@ def run(spark, name, folder):
         }
     )
     report(
-        f"{name}: conversion {took['ours']:.2f} s, {took['ours'] / took['plain']:.2f}x a plain write"
+        f"{name}: conversion {took['ours']:.2f} s, "
+        f"{took['ours'] / took['plain']:.2f}x a plain write"
     )
     converter = sparktf.make_spark_converter(df, cache_dir=folder)
     sparktf.write_tfrecords(df, f"{folder}/records")
@@ -102,7 +103,8 @@ def run(spark, name, folder):
             took["petastorm"] = seconds(lambda size=size: whole(peer(size)))
         speeds = ", ".join(f"{who} {rows / time / 1000:.0f}" for who, time in took.items())
         ratios = "; ".join(
-            f"{took[who] / took['first epoch']:.1f}x and {took[who] / took['later epochs']:.1f}x {who}"
+            f"{took[who] / took['first epoch']:.1f}x and "
+            f"{took[who] / took['later epochs']:.1f}x {who}"
             for who in ("TFRecord", "petastorm")
             if who in took
         )

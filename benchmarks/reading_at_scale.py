@@ -44,7 +44,8 @@ def rows_and_workers(folder):
         )
         report(f"{rows} rows: {found[-1][0]:.2f} s, peak {found[-1][1]:.0f} MB")
     report(
-        f"ten times the rows: {found[1][0] / found[0][0]:.1f}x the time, {found[1][1] / found[0][1]:.2f}x the memory"
+        f"ten times the rows: {found[1][0] / found[0][0]:.1f}x the time, "
+        f"{found[1][1] / found[0][1]:.2f}x the memory"
     )
     total, shares = sum(file.size for file in converter._source.files), []
     for worker in range(8):
@@ -65,7 +66,8 @@ def planning():
     one = seconds(lambda: pickle.loads(handle).pieces(999, 1000, 0))
     everyone = seconds(lambda: [source.pieces(worker, 1000, 0) for worker in range(1000)])
     report(
-        f"100,000 files: a handle of {len(handle) >> 10} KB; one worker plans in {one:.2f} s, 1,000 in turn in {everyone:.1f} s"
+        f"100,000 files: a handle of {len(handle) >> 10} KB; "
+        f"one worker plans in {one:.2f} s, 1,000 in turn in {everyone:.1f} s"
     )
 
 

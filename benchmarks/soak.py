@@ -54,7 +54,8 @@ def main(folder, seed):
     resumable.assert_same(found, want)
     worst = max(abs(a - b).max() for a, b in zip(found["weights"], want["weights"], strict=True))
     report(
-        f"seed {seed}: {restarts} restarts in {time.monotonic() - start:.0f} s; weights differ by at most {worst}"
+        f"seed {seed}: {restarts} restarts in {time.monotonic() - start:.0f} s; "
+        f"weights differ by at most {worst}"
     )
     assert restarts == KILLS
 

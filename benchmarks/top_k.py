@@ -78,7 +78,8 @@ def main(folder, count):
     }
     report(", ".join(f"{name} {took[name]:.1f} s at recall {recall[name]:.4f}" for name in took))
     report(
-        f"exact {took['peer'] / took['exact']:.2f}x the peer; approximate {took['exact'] / took['approximate']:.2f}x exact"
+        f"exact {took['peer'] / took['exact']:.2f}x the peer; "
+        f"approximate {took['exact'] / took['approximate']:.2f}x exact"
     )
 
 

@@ -137,7 +137,8 @@ def launch():
             {name: lambda r=runner: r.run(all_reduce) for name, runner in runners.items()}
         )
         report(
-            f"launch of {slots}: {took['ours']:.1f} s, peer {took['peer']:.1f} s, ratio {took['ours'] / took['peer']:.2f}"
+            f"launch of {slots}: {took['ours']:.1f} s, peer {took['peer']:.1f} s, "
+            f"ratio {took['ours'] / took['peer']:.2f}"
         )
 
 

@@ -1,4 +1,4 @@
-"""Driver: sessions, and the differences between Spark's versions and between classic and Connect."""
+"""Driver: sessions, and how Spark's versions differ, and classic Spark from Connect."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def existing_session() -> SparkSession | None:
     connect = sys.modules.get("pyspark.sql.connect.session")
     for kind in ([connect.SparkSession] if connect else []) + [SparkSession]:
         with contextlib.suppress(Exception):  # each version has its own error for "none"
-            return kind.active()  # type: ignore[no-any-return]
+            return kind.active()
     return None
 
 
@@ -97,7 +97,7 @@ def flag(spark: SparkSession, key: str) -> bool:
 
 def on_one_host(spark: SparkSession) -> bool:
     """Whether the executors are known to share this process's disk."""
-    return not is_connect(spark) and spark.sparkContext.master.startswith("local")
+    return not is_connect(spark) and str(spark.sparkContext.master).startswith("local")
 
 
 def use_own_python(spark: SparkSession) -> None:
@@ -220,7 +220,7 @@ def routing_keys(spark: SparkSession, tasks: int) -> list[int]:
     key = F.col("id").cast("int")
     place = F.pmod(F.hash(key), F.lit(tasks)).alias("place")
     found = spark.range(0, 64 * tasks, 1, 1).select(place, key).coalesce(1)
-    keys = dict(found.groupBy("place").min("id").collect())  # type: ignore[arg-type]
+    keys = {row[0]: row[1] for row in found.groupBy("place").min("id").collect()}
     return [keys[place] for place in range(tasks)]
 
 

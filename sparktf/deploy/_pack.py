@@ -60,8 +60,8 @@ def instructions(archive: Path) -> str:
             *lines,
             "  your_program.py",
             "",
-            "In cluster mode, leave out spark.pyspark.driver.python. In a program that starts Spark",
-            f"itself, set spark.archives and the variable PYSPARK_PYTHON={_PYTHON}.",
-            f"Executors need a Python at {os.path.realpath(sys.executable)}, which the archive links to.",
+            "In cluster mode, leave out spark.pyspark.driver.python. In a program that starts",
+            f"Spark itself, set spark.archives and the variable PYSPARK_PYTHON={_PYTHON}.",
+            f"Executors need a Python at {os.path.realpath(sys.executable)}.",
         ]
     )

@@ -89,7 +89,7 @@ def ask(spark: SparkSession, tasks: int, in_barrier: bool) -> list[dict[str, Any
     try:
         if _spark.is_connect(spark):
             rows = spark.range(0, tasks, 1, tasks)
-            stage = rows.mapInArrow(through_arrow, "facts string", barrier=in_barrier)  # type: ignore[arg-type]
+            stage = rows.mapInArrow(through_arrow, "facts string", barrier=in_barrier)
             found = [row.facts for row in stage.collect()]
         else:
             _spark.use_own_python(spark)

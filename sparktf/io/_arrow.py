@@ -56,7 +56,7 @@ def item_type(kind: pa.DataType) -> pa.DataType:
 
 
 def to_numpy(array: pa.Array) -> NDArray[Any]:
-    return array.to_numpy(zero_copy_only=False)  # type: ignore[no-any-return]
+    return array.to_numpy(zero_copy_only=False)
 
 
 def lengths(array: pa.Array) -> NDArray[np.int64]:

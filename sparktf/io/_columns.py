@@ -160,7 +160,8 @@ def require_fill(name: str, kind: pa.DataType, fill: Any) -> None:
 
 def flatten(array: pa.Array, leaf: Leaf, fill: Any = None) -> Flat:
     """Pick one leaf's values out of its column, with nulls filled or refused."""
-    name, lengths = leaf.path[0], []
+    name = leaf.path[0]
+    lengths: list[NDArray[np.int64]] = []
     array = _arrow.plain(array)
     for depth, step in enumerate(leaf.path[1:], start=1):
         if array.null_count and fill is None:

@@ -54,7 +54,7 @@ class Options:
         return _table.own_shard((index, count))
 
     def columns(self, present: Sequence[str]) -> list[str]:
-        """The columns that `schema_fields` picks: names, regular expressions or Unischema fields."""
+        """The columns that `schema_fields` picks: names, patterns or Unischema fields."""
         fields = self.reader.get("schema_fields")
         if fields is None:
             return list(present)

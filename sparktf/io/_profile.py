@@ -52,7 +52,7 @@ def observe(array: pa.Array, path: Path) -> Iterable[tuple[Path, Seen]]:
     if _arrow.is_sequence(kind):
         sizes = _arrow.lengths(array)
         ends = (int(sizes.min()), int(sizes.max())) if len(sizes) else (None, None)
-        yield path, Seen(nulls, *ends, size=int(sizes.sum()))
+        yield path, Seen(nulls, ends[0], ends[1], size=int(sizes.sum()))
         stored = array.flatten()[3] if _arrow.is_vector(kind) else _arrow.as_list(array)
         yield from observe(stored.flatten(), (*path, ITEM))
     elif pa.types.is_struct(kind):

@@ -1,4 +1,4 @@
-"""Driver, or executors for a large table: one look at Parquet files, to describe them to workers."""
+"""Driver, or executors for a large table: one look at Parquet files, on behalf of workers."""
 
 from __future__ import annotations
 
@@ -49,11 +49,9 @@ def _common_type(name: str, one: pa.DataType, other: pa.DataType, file: File) ->
     one, other = _arrow.plain_type(one), _arrow.plain_type(other)
     try:
         # An integer widened to a float could lose digits.
-        if bool(re.search(r"float|double", str(one))) != bool(
-            re.search(r"float|double", str(other))
-        ):
-            if "null" not in f"{one}{other}".replace("not null", ""):
-                raise pa.ArrowTypeError
+        floats = {bool(re.search("float|double", str(kind))) for kind in (one, other)}
+        if len(floats) > 1 and "null" not in f"{one}{other}".replace("not null", ""):
+            raise pa.ArrowTypeError
         schemas = [pa.schema([(name, kind)]) for kind in (one, other)]
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
     except pa.ArrowException:

@@ -52,7 +52,7 @@ class Epochs:
                 yield from self.reader.in_order(random)
 
 
-class ShardDataset(UnaryUnchangedStructureDataset):  # type: ignore[misc]
+class ShardDataset(UnaryUnchangedStructureDataset):
     """Marks the start of a pipeline, so that training knows whether it is one worker's share."""
 
     def __init__(
@@ -85,7 +85,7 @@ def chunks(epochs: Epochs, specs: Sequence[Any]) -> Any:
 def batches(epochs: Epochs, arrange: Callable[[list[Any]], Any]) -> Any:
     """`arrange` puts one tensor for each leaf, with two leading dimensions, into an element."""
 
-    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    @tf.autograph.experimental.do_not_convert
     def cut(shape: Any, *components: Any) -> Any:
         stream, tensors = iter(components), []
         for leaf in epochs.leaves:

@@ -18,7 +18,7 @@ import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql import DataFrame
 from pyspark.sql import types as T
-from pyspark.sql.pandas.types import from_arrow_type, to_arrow_schema
+from pyspark.sql.pandas.types import from_arrow_type
 
 from sparktf import _shipping, _spark, _storage
 from sparktf.errors import DataError
@@ -48,7 +48,7 @@ def write_tfrecords(
             f'record_type must be "Example" or "SequenceExample", not {record_type!r}.'
         )
     _columns.require_supported(df.schema)
-    leaves = [_example_encoding.leaf_of(f.name, f.type) for f in to_arrow_schema(df.schema)]
+    leaves = [_example_encoding.leaf_of(f.name, f.type) for f in _spark.arrow_schema(df.schema)]
     nested = [leaf.path[0] for leaf in leaves if len(leaf.dims) == 2]
     if nested and record_type == "Example":
         raise DataError(f'Column {nested[0]!r} is nested. Pass record_type="SequenceExample".')
@@ -122,7 +122,7 @@ def read_tfrecords(path: _storage.PathLike, schema: T.StructType | str | None = 
         schema = T.StructType([T.StructField(n, found[n].spark_type()) for n in sorted(found)])
     elif isinstance(schema, str):
         schema = spark.createDataFrame([], schema).schema
-    wanted = to_arrow_schema(schema)
+    wanted = _spark.arrow_schema(schema)
     for field in wanted:
         _example_encoding.leaf_of(field.name, field.type)
 

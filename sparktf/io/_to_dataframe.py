@@ -133,7 +133,7 @@ def _named(element: Any) -> dict[str, Any]:
 def _is_batched(dataset: Any) -> bool:
     import tensorflow as tf
 
-    leading = [
+    leading: list[list[int | None]] = [
         spec.shape[:1].as_list() if spec.shape.rank else []
         for spec in tf.nest.flatten(dataset.element_spec)
     ]

@@ -59,7 +59,12 @@ _TRANSIENT = frozenset(
         "_parent_path",
     ]
 )
-_CARRIED = ("_build_shapes_dict", "_build_input_shape", "_auto_config", "_auto_get_config")
+_CARRIED: tuple[str, ...] = (
+    "_build_shapes_dict",
+    "_build_input_shape",
+    "_auto_config",
+    "_auto_get_config",
+)
 _CARRIED += ("_saved_model_inputs_spec", "_saved_model_args_spec", "_saved_model_kwargs_spec")
 _CARRIED += ("_supports_masking", "_activity_regularizer", "activity_regularizer", "_input_spec")
 _CARRIED += ("_convert_input_args", "_allow_non_tensor_positional_args", "_callable_losses")
@@ -131,7 +136,8 @@ def _history(kind: type, history: dict[str, Any], epochs: list[int], params: Any
 
 
 def _reduce_layer(keras: Any, layer: Any) -> Reduced:
-    kind, flavour = type(layer), keras.__name__
+    kind: Any = type(layer)
+    flavour = keras.__name__
     is_own = _keras_configs.is_own(kind)
     is_graph = isinstance(layer, keras.Sequential) or bool(getattr(layer, "_nodes_by_depth", None))
     state: dict[str, Any] = {}
@@ -152,7 +158,8 @@ def _reduce_layer(keras: Any, layer: Any) -> Reduced:
         }
         if flavour == "tf_keras":
             config["output_shape"] = layer._output_shape
-        return functools.partial(kind, **config, name=layer.name, dtype=layer.dtype_policy.name), ()
+        config.update(name=layer.name, dtype=layer.dtype_policy.name)
+        return functools.partial(kind, **config), ()
     if is_own:
         return _keras_configs.reduce_layer(keras, layer)
     base = next(
@@ -273,7 +280,7 @@ def _compiled(model: Any) -> tuple[dict[str, Any], list[Any]] | None:
 
 def _compile(model: Any, arguments: dict[str, Any], values: list[Any]) -> None:
     # The user's own compile() may take other arguments; what it set came with the attributes.
-    base = next(
+    base: Any = next(
         kind
         for kind in type(model).__mro__
         if kind.__name__ == "Model" and _keras_configs.is_own(kind)

@@ -138,7 +138,7 @@ def _histories(exclude: DataFrame, names: Sequence[str], kinds: Sequence[T.DataT
 def _matrix(batch: pa.RecordBatch, side: str = "rows") -> _search.Matrix:
     ids, vectors = batch.column(0), _arrow.plain(batch.column(1))
 
-    def refuse(rows: np.ndarray, problem: str) -> None:  # type: ignore[type-arg]
+    def refuse(rows: np.ndarray, problem: str) -> None:
         if rows.any():
             raise DataError(
                 f"Among the {side}, the embedding of {ids[int(rows.argmax())].as_py()!r} "
@@ -194,7 +194,7 @@ def _parcel(
 
 def _deal_candidates(
     routes: np.ndarray, batches: Iterable[pa.RecordBatch]
-) -> Iterator[pa.RecordBatch]:  # type: ignore[type-arg]
+) -> Iterator[pa.RecordBatch]:
     for batch in batches:
         blocks = _arrow.to_numpy(batch.column(2))
         for block in np.unique(blocks):
@@ -203,7 +203,7 @@ def _deal_candidates(
 
 def _deal_queries(
     routes: np.ndarray, count: int, batches: Iterable[pa.RecordBatch]
-) -> Iterator[pa.RecordBatch]:  # type: ignore[type-arg]
+) -> Iterator[pa.RecordBatch]:
     task = TaskContext.get()
     turns = itertools.count(task.partitionId() if task else 0)
     step = min(_PARCEL_ROWS, max(256, count // len(routes) // 16))

@@ -97,7 +97,7 @@ class Server:
     def __init__(self, host: str, secret: bytes, serve: Callable[[Channel], None]) -> None:
         try:
             family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
-            self._socket = socket.create_server(address[:2], family=family, backlog=1024)  # type: ignore[arg-type]
+            self._socket = socket.create_server(address[:2], family=family, backlog=1024)
         except OSError:  # the name that others use for this host is not one of its own addresses
             self._socket = socket.create_server(("", 0), backlog=1024)
         self.port: int = self._socket.getsockname()[1]

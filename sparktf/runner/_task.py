@@ -122,11 +122,11 @@ class _Task:
             member = Member(address, job.secret, seat.rank, job.options.stall_timeout)
             self._held.callback(member.close)
         except OSError as error:
-            message = (
+            problem = (
                 f"cannot reach rank 0 at {address[0]}:{address[1]}: {error}\n"
                 "Executors must be able to connect to each other on any port. Check the firewall."
             )
-            self._failure = Failure("setup", seat.rank, message)
+            self._failure = Failure("setup", seat.rank, problem)
         if any(seat.gather("unreachable" if self._failure else "")):
             return self._failure
         try:
@@ -139,7 +139,7 @@ class _Task:
         job, seat, folder = self._job, self._seat, _storage.local_folder()
         count = job.topology.gpus[seat.rank]
         self._gpus = _gpus.assign_gpus(seat.gpus, count, os.environ.get("CUDA_VISIBLE_DEVICES"))
-        self._spill = self._held.enter_context(tempfile.TemporaryFile(dir=folder, buffering=0))
+        self._spill = self._held.enter_context(tempfile.TemporaryFile(dir=folder, buffering=0))  # noqa: SIM115
         _feed.receive(batches, list(self._frames.values()), self._spill)
         self._child = self._held.enter_context(Child(folder))
         (self._child.scratch / "payload").write_bytes(job.payload.get())
@@ -189,11 +189,11 @@ class _Task:
                 self._fail(Failure("killed", self._seat.rank, _death(code)))
             timeout = self._job.options.startup_timeout
             if self._status.phase == "starting" and now - began > timeout:
-                message = (
+                problem = (
                     f"could not start TensorFlow and meet the other ranks in {timeout:g} s.\n"
                     "Check that executors can reach each other, or raise startup_timeout."
                 )
-                self._fail(Failure("setup", self._seat.rank, message))
+                self._fail(Failure("setup", self._seat.rank, problem))
             silent = 0.0 if settled else now - self._heard
             if self._status.role == EVALUATOR and silent > self._job.options.stall_timeout:
                 self._fail(Failure("stall", self._seat.rank, "is frozen.", self._status.frames))

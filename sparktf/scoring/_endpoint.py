@@ -50,7 +50,7 @@ class Endpoint:
         return name, traced, False
 
     def _traced(self, name: str) -> Any:
-        traces = getattr(getattr(self._loaded, name, None), "concrete_functions", ())
+        traces: Any = getattr(getattr(self._loaded, name, None), "concrete_functions", ())
         return traces[0] if len(traces) == 1 else None
 
     def __call__(self, tensors: Sequence[Any]) -> dict[str, Any]:
@@ -62,7 +62,11 @@ class Endpoint:
 
     def _by_name(self, result: Any) -> dict[str, Any]:
         outputs = by_name(result)
-        return {"": [*outputs.values()][0]} if self._is_signature and len(outputs) == 1 else outputs
+        return (
+            {"": next(iter(outputs.values()))}
+            if self._is_signature and len(outputs) == 1
+            else outputs
+        )
 
     def inputs(self) -> Iterator[Input]:
         args, kwargs = self._structure

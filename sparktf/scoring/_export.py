@@ -1,4 +1,4 @@
-"""Driver: any model as a SavedModel, so that executors need neither Keras nor the user's classes."""
+"""Driver: any model as a SavedModel, so that executors need none of the user's classes."""
 
 from __future__ import annotations
 

@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 from pyspark.sql import Column
 from pyspark.sql import functions as F
+from pyspark.sql.pandas.functions import pandas_udf
 from pyspark.sql.pandas.types import from_arrow_type
 
 from sparktf import _spark
@@ -45,7 +46,7 @@ def predict_udf(
     def predict(*columns):  # type: ignore[no-untyped-def]  # Spark reads hints as the UDF's kind
         return _predict(predictor, columns)
 
-    udf = F.pandas_udf(predict, from_arrow_type(servable.result_type))
+    udf = pandas_udf(predict, from_arrow_type(servable.result_type))
 
     @functools.wraps(udf)
     def call(*columns: Any) -> Column:

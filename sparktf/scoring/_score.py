@@ -55,7 +55,9 @@ def score(
             off where even a few rows of `df` are costly to compute.
     """
     _spark.require_dataframe("df", df)
-    servable = servable_for(df, model, inputs, signature, custom_objects, safe_mode)
+    servable = servable_for(
+        df, model, inputs, signature=signature, custom_objects=custom_objects, safe_mode=safe_mode
+    )
     names, feeds = _feeding.by_name(servable, inputs, df.columns)
     _columns.require_columns(fill or {}, df.columns)
     added = _output_columns(servable, output, df.columns)
@@ -76,12 +78,12 @@ def score(
     return scored.select("*", *parts).drop(result)
 
 
-def servable_for(df: DataFrame, model: Any, inputs: Selection, *loading: Any) -> Servable:
+def servable_for(df: DataFrame, model: Any, inputs: Selection, **loading: Any) -> Servable:
     from sparktf.scoring import _export, _undeclared
 
     schema, sample = functools.partial(_schema, df), functools.partial(_sample, df)
     from_columns = functools.partial(_undeclared.specs, schema, sample, df.columns, inputs)
-    return _export.servable(model, *loading, from_columns=from_columns)
+    return _export.servable(model, from_columns=from_columns, **loading)
 
 
 def _schema(df: DataFrame, names: Sequence[str]) -> pa.Schema:

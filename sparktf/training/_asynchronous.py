@@ -1,4 +1,4 @@
-"""Chief: asynchronous steps. One thread for each worker has it take whole batches, at its own pace."""
+"""Chief: asynchronous steps. A thread for each worker has it take batches at its own pace."""
 
 from __future__ import annotations
 

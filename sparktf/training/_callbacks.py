@@ -75,7 +75,7 @@ class Callbacks:
     def around(
         self, stream: Iterator[Callable[[], Mapping[str, Any]]], mode: str, start: int = 0
     ) -> Iterator[tuple[dict[str, Any], int]]:
-        """Run the batch hooks around each `steps_per_execution` steps; yields logs and their count."""
+        """Run the hooks around each `steps_per_execution` steps. Yields logs and their count."""
         begin = getattr(self.list, f"on_{mode}_batch_begin")
         end = getattr(self.list, f"on_{mode}_batch_end")
         for first in stream:

@@ -33,9 +33,10 @@ class Progress:
 
 def describe(keras: Keras3, model: Any) -> list[str]:
     """What makes this model this one. Names are left out: Keras numbers them as it goes."""
+    activations = [getattr(layer, "activation", None) for layer in keras.layers(model)]
     layers = [
-        f"{type(layer).__name__} {getattr(getattr(layer, 'activation', None), '__name__', '')}".strip()
-        for layer in keras.layers(model)
+        f"{type(layer).__name__} {getattr(activation, '__name__', '')}".strip()
+        for layer, activation in zip(keras.layers(model), activations, strict=True)
     ]
     weights = [f"weight {tuple(v.shape)}" for v in _state.numeric(keras.weights(model))]
     return [*weights, *layers]
@@ -45,7 +46,8 @@ def require_same(saved: Sequence[str], found: Sequence[str], where: str, remedy:
     for old, new in zip([*saved, "nothing"], [*found, "nothing"], strict=False):
         if old != new:
             raise SparkTFError(
-                f"{where} is another model's checkpoint: it has {old} where this model has {new}.\n{remedy}"
+                f"{where} is another model's checkpoint: it has {old} where this model has "
+                f"{new}.\n{remedy}"
             )
 
 

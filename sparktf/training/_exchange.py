@@ -1,4 +1,4 @@
-"""Child process: summing one replica's gradients with the others', in as few collectives as can be."""
+"""Child process: summing one replica's gradients with the others', in few collectives."""
 
 from __future__ import annotations
 

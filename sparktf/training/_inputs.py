@@ -19,7 +19,7 @@ from sparktf.training._tensorflow import outside_strategy
 
 @dataclass
 class Input:
-    """`own` says that each worker's batches are its own; otherwise all see the same and cut them."""
+    """With `own`, each worker's batches are its own. Otherwise all see the same and cut them."""
 
     adapted: Adapted
     own: bool = False

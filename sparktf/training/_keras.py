@@ -54,7 +54,7 @@ class Keras3:
         self._sum_before_applying()
 
     def _sum_before_applying(self) -> None:
-        """In a loop with strategy.run, Keras 3 would clip and accumulate each replica's own part."""
+        """Under strategy.run, Keras 3 would clip and accumulate each replica's own part."""
         for optimizer in (self.api.optimizers.Optimizer, self.api.optimizers.LossScaleOptimizer):
 
             @wrap(optimizer, "apply", "grads trainable_variables")

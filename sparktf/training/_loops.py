@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from sparktf import _context
@@ -222,7 +221,9 @@ class Loops:
 
 def _report(where: str, logs: Logs, epoch_ended: bool) -> None:
     if _context.context().is_chief:
-        figures = [f"{name} {value:.4g}" for name, value in logs.items() if np.isscalar(value)]
+        figures = [
+            f"{name} {value:.4g}" for name, value in logs.items() if isinstance(value, float)
+        ]
         _context.activity.report(
             {"progress": ", ".join([where, *figures]), "epoch_ended": epoch_ended}
         )

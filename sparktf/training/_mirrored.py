@@ -1,4 +1,4 @@
-"""Child process: synchronous steps. Each tells the others, in passing, the size of its next batch."""
+"""Child process: synchronous steps. Each announces, in passing, the size of the next batch."""
 
 from __future__ import annotations
 
@@ -37,6 +37,7 @@ class Steps:
         self._dataset = dataset.map(_announcer(group, data.own, dataset.element_spec)).prefetch(4)
         self._origins = [origin for origin in _pipeline.origins(dataset) if origin.epochs]
         self._iterator: Any = None
+        self._now: Any = None  # what all replicas have announced for the coming step
         self._passes = self._taken = 0
         self._first_epochs: list[int] = []
         self._run: Callable[..., Any] = self._step

@@ -34,7 +34,7 @@ def unexpected(fact: str) -> SparkTFError:
 def wrap(owner: Any, name: str, parameters: str = "") -> Callable[[Callable[..., Any]], None]:
     """Replace `owner.name` with the decorated function, which gets the stock one first."""
     stock = find(owner, name)
-    function = stock.fget if isinstance(stock, property) else stock
+    function: Any = stock.fget if isinstance(stock, property) else stock
     if parameters and not set(parameters.split()) <= set(inspect.signature(function).parameters):
         raise unexpected(f"{name} does not take {parameters}")
 

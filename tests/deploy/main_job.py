@@ -39,5 +39,5 @@ def check_recommending(df):
     )
     assert sorted(row.item for row in best.collect()) == [99, 99, 100, 100]
     vocabulary = sparktf.build_vocabulary(df, "id")
-    assert {row.index - row.id for row in vocabulary.encode(df, "id", "index").collect()} == {1}
+    assert {row["index"] - row.id for row in vocabulary.encode(df, "id", "index").collect()} == {1}
     assert vocabulary.counts.sum() == 101

@@ -156,7 +156,8 @@ def test_forcing_dense_or_ragged(spark):
 
 def test_nothing_is_changed_in_silence(spark):
     df = spark.sql(
-        "select id, if(id = 3, null, id) gap, array(1, if(id = 2, null, 2)) inside, id * 1e38 huge, "
+        "select id, if(id = 3, null, id) gap, array(1, if(id = 2, null, 2)) inside, "
+        "id * 1e38 huge, "
         "named_struct('a', if(id = 0, null, 1)) record from range(9)"
     )
     converter = make_spark_converter(df)

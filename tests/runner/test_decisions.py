@@ -1,5 +1,6 @@
 """The runner's pure parts, and its channel."""
 
+import itertools
 import os
 import queue
 import socket
@@ -85,7 +86,7 @@ def test_no_error_is_longer_than_25_lines(kind, frames, lines, tail):
 def test_output_is_the_same_however_it_is_cut(cuts):
     data = "é one\n\r1/2\b\b\b\r\x1b[1m2/2\x1b[0m\r\nlast".encode()
     edges, lines = [0, *sorted(cuts), len(data)], Lines()
-    parts = [data[a:b] for a, b in zip(edges, edges[1:], strict=False) if data[a:b]]
+    parts = [data[a:b] for a, b in itertools.pairwise(edges) if data[a:b]]
     assert [line for part in [*parts, b""] for line in lines.feed(part)] == ["é one", "2/2", "last"]
 
 

@@ -116,8 +116,9 @@ def on_step(worker, step):
         if worker.rank == 0:
             os.kill(driver, 9)
         time.sleep(600)
-runner = sparktf.MirroredStrategyRunner(num_slots=2, checkpoint_dir=f"{folder}/saved", checkpoint_every=4)
-runner.run(resumable.train, rows=sparktf.make_spark_converter(f"{folder}/rows"), on_step=on_step, flavour="tf_keras")
+saved, rows = f"{folder}/saved", sparktf.make_spark_converter(f"{folder}/rows")
+runner = sparktf.MirroredStrategyRunner(num_slots=2, checkpoint_dir=saved, checkpoint_every=4)
+runner.run(resumable.train, rows=rows, on_step=on_step, flavour="tf_keras")
 """
     rows = resumable.table(tmp_path / "rows")
     env = {**os.environ, "SPARKTF_LOCAL_DIR": str(tmp_path)}

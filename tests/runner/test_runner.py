@@ -1,4 +1,6 @@
+import functools
 import json
+import operator
 import os
 import sys
 import time
@@ -76,9 +78,9 @@ def test_a_distributor_program_with_dataframes_and_a_model_of_its_own(
         [a + b for a, b in zip(*parts, strict=True)] for parts in zip(*found["read"], strict=True)
     ]
     for steps in epochs:
-        assert sorted(sum(steps, [])) == list(range(101)) and list(map(len, steps)) == [16] * 6 + [
-            5
-        ]
+        assert sorted(functools.reduce(operator.iadd, steps, [])) == list(range(101)) and list(
+            map(len, steps)
+        ) == [16] * 6 + [5]
     assert epochs[0] != epochs[1]
     said = "".join(capfd.readouterr())
     assert "[rank 1] token ***" in said and SECRET not in said
