@@ -169,7 +169,7 @@ def parallelism(spark: SparkSession) -> int:
     """About how many tasks run at once."""
     if not is_connect(spark):
         return int(spark.sparkContext.defaultParallelism)
-    return int(spark.range(1 << 16).select(F.max(F.spark_partition_id())).collect()[0][0]) + 1
+    return spark.range(1 << 16).select(F.spark_partition_id()).distinct().count()
 
 
 def local_checkpoint(df: DataFrame) -> DataFrame:

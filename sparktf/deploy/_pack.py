@@ -15,8 +15,8 @@ _PYTHON = "./environment/bin/python"
 
 def pack(output: str) -> Path:
     target = Path(output).absolute()
-    if not target.name.endswith((".tar.gz", ".tgz", ".tar")):
-        raise SparkTFError(f"{output} must end in .tar.gz or .tar, for Spark to unpack it.")
+    if not target.name.endswith((".tar.gz", ".tgz")):  # from others, Spark unpacks no links
+        raise SparkTFError(f"{output} must end in .tar.gz, for Spark to unpack it.")
     if "#" in str(target) or "," in str(target):
         raise SparkTFError(f"Spark cannot take an archive at {target}. Pick a path without # or ,.")
     if target.exists():

@@ -147,6 +147,6 @@ def _train(
     name = (name or type(model.loss).__name__).lower()
     loss = {
         "classifies": "crossentropy" in name or name in ("bce", "cce", "scce"),
-        "from_logits": bool(getattr(model.loss, "from_logits", False)),
+        "from_logits": bool(getattr(model.loss, "get_config", dict)().get("from_logits")),
     }
     return model, history, loss

@@ -13,10 +13,11 @@ from dataclasses import asdict, replace
 
 from sparktf.runner._channel import Channel, Message, Server
 from sparktf.runner._job import EVALUATOR, Failure
-from sparktf.runner._verdict import Status, find_stall, first_cause
+from sparktf.runner._verdict import Status, find_silent, find_stall, first_cause
 
 # An error in a collective is usually the echo of another rank's death, which is reported next.
-_ECHO_SECONDS = 2.0
+_ECHO_SECONDS = 4.0
+_SILENT_SECONDS = 3.0
 
 
 class Hub:
@@ -30,6 +31,7 @@ class Hub:
         self._stall_timeout = stall_timeout
         self._failures: dict[int | None, Failure] = {}
         self._judged = 0.0
+        self._ended = False
         self._lock = threading.Lock()
         self._server = Server(host, secret, self._serve)
         self.port = self._server.port
@@ -50,21 +52,26 @@ class Hub:
                     self._fail(Failure("lost", rank, "was lost: its Spark task ended."))
 
     def _fail(self, failure: Failure) -> None:
-        self._failures.setdefault(failure.rank, replace(failure, time=time.monotonic()))
+        if not self._ended:  # servers leave once they are told to, and that is no loss
+            self._failures.setdefault(failure.rank, replace(failure, time=time.monotonic()))
 
     def _update(self, message: Message) -> Message:
         rank, now = message["rank"], time.monotonic()
         self._statuses[rank], self._heard[rank] = Status(**message["status"]), now
         if message["failure"] and self._statuses[rank].role != EVALUATOR:
             self._fail(Failure(**message["failure"]))
-        if now - self._judged > 0.5 and not self._failures:
+        cause = first_cause(self._failures.values())
+        if now - self._judged > 0.5 and (cause is None or cause.kind == "peer"):
             self._judged = now
             aged = zip(self._statuses, self._heard, strict=True)
             statuses = [replace(status, silent=status.silent + now - at) for status, at in aged]
-            stall = find_stall(statuses, self._stall_timeout)
+            if cause is None:
+                stall = find_stall(statuses, self._stall_timeout)
+            else:  # TensorFlow has given up on a rank before stall_timeout
+                stall = find_silent(statuses, _SILENT_SECONDS)
             if stall:
                 self._fail(stall)
-        cause = first_cause(self._failures.values())
+                cause = stall
         if cause and (cause.kind != "peer" or now - cause.time > _ECHO_SECONDS):
             return {"stop": True, "cause": asdict(cause)}
         trainers = [status for status in self._statuses if status.role != EVALUATOR]
@@ -74,7 +81,8 @@ class Hub:
         evaluating = any(
             s.role == EVALUATOR and s.phase not in ("done", "failed") for s in self._statuses
         )
-        return {"trained": trained, "stop": trained and not evaluating}
+        self._ended = self._ended or (trained and not evaluating)
+        return {"trained": trained, "stop": self._ended}
 
     def close(self) -> None:
         self._server.close(linger=3.0)

@@ -28,14 +28,20 @@ class Status:
     frames: Sequence[Sequence[Any]] = ()
 
 
+def find_silent(statuses: Sequence[Status], timeout: float) -> Failure | None:
+    for rank, status in enumerate(statuses):
+        if status.role != EVALUATOR and status.silent > timeout:
+            silence = f"has not responded for {status.silent:.0f} s"
+            return _stall(rank, f"{silence}: it is frozen, or cut off from rank 0", status)
+    return None
+
+
 def find_stall(statuses: Sequence[Status], timeout: float) -> Failure | None:
     """A stall is a rank that is frozen, or a wait for a rank while no rank does any work."""
     group = {rank: status for rank, status in enumerate(statuses) if status.role != EVALUATOR}
     running = {rank: status for rank, status in group.items() if status.phase != "done"}
-    for rank, status in group.items():
-        if running and status.silent > timeout:
-            cause = f"has not responded for {timeout:g} s: it is frozen, or cut off from rank 0"
-            return _stall(rank, cause, status)
+    if running and (frozen := find_silent(statuses, timeout)):
+        return frozen
     waiters = [rank for rank, status in running.items() if status.waiting]
     if not waiters:
         return None

@@ -50,7 +50,8 @@ class Steps:
         # compile() resets these attributes, and with them the trace.
         holder = model.make_train_function if self._training else model.make_test_function
         marker = "train_function" if self._training else "test_function"
-        key = (marker, repr(self._spec), tuple(id(w) for w in model.trainable_weights))
+        frozen = {id(layer) for layer in self._keras.layers(model) if not layer.trainable}
+        key = (marker, repr(self._spec), frozenset(frozen))
         if getattr(model, marker) is None:
             holder()
         traces = _traced.setdefault(getattr(model, marker), {})

@@ -91,6 +91,9 @@ def install() -> None:
     _act_as_one_process()
     _count_replicas()
     _keep_shares_whole()
+    # An ordinary variable has these, and int(optimizer.iterations) is common in callbacks.
+    values.DistributedVariable.__int__ = lambda variable: int(variable.numpy())
+    values.DistributedVariable.__float__ = lambda variable: float(variable.numpy())
 
 
 def _act_as_one_process() -> None:

@@ -47,7 +47,7 @@ def test_nothing_is_left_on_the_hosts(cluster, ended):
 
 
 def test_executors_without_tensorflow_run_a_packed_environment(cluster):
-    command = [sys.executable, "-m", "sparktf", "pack", "-o", cluster.root / "environment.tar"]
+    command = [sys.executable, "-m", "sparktf", "pack", "-o", cluster.root / "environment.tar.gz"]
     printed = subprocess.check_output(command, text=True, cwd=ROOT)
     settings = dict(re.findall(r"--conf '?([\w.]+)=([^'\s]+)", printed))
     ended = play(cluster, ["a_packed_environment"], {**settings, "spark.cores.max": 1})

@@ -111,7 +111,7 @@ def test_rows_checkpoints_and_models_on_s3(spark, env, tmp_path):
     resumable.assert_same(*runner.run(train))
     scored = sparktf.score(spark.sql("select array_repeat(1f, 4)"), "s3a://lake/model.keras")
     assert scored.first().prediction == pytest.approx(
-        resumable.build(keras)(np.ones((1, 4)))[0, 0], abs=1e-5
+        resumable.build(keras)(np.ones((1, 4))).numpy()[0, 0], abs=1e-5
     )
 
     rows.delete()

@@ -49,9 +49,9 @@ def die(number=signal.SIGKILL):
     os.kill(os.getpid(), number)
 
 
-def assert_same(found, want):
+def assert_same(found, want, tolerance=1e-6):
     assert found["steps"] == want["steps"]
     for one, other in zip(found["weights"], want["weights"], strict=True):
-        np.testing.assert_allclose(one, other, atol=1e-6)
+        np.testing.assert_allclose(one, other, atol=tolerance)
     for name, values in want["history"].items():
-        np.testing.assert_allclose(found["history"][name], values, atol=1e-5)
+        np.testing.assert_allclose(found["history"][name], values, atol=10 * tolerance)

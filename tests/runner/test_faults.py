@@ -88,7 +88,7 @@ def test_a_run_survives_every_kind_of_loss_with_the_same_weights(spark, tmp_path
         max_restarts=5,
         checkpoint_dir=tmp_path / "saved",
         checkpoint_every=3,
-        stall_timeout=6,
+        stall_timeout=8,
     )
     resumable.assert_same(runner.run(resumable.train, rows=rows, on_step=on_step), want)
     causes = [r.getMessage() for r in caplog.records if "restarting" in r.getMessage()]
@@ -100,7 +100,7 @@ def test_a_run_survives_every_kind_of_loss_with_the_same_weights(spark, tmp_path
         ("1", "frozen"),
     ]
     for cause, (rank, what) in zip(causes, expected, strict=True):
-        assert f"Rank {rank} " in cause and what in cause
+        assert f"Rank {rank} " in cause and what in cause, causes
     assert len(list((tmp_path / "saved").iterdir())) <= 5
     with pytest.raises(sparktf.ClusterError, match="finished run"):
         runner.run(healthy)
