@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["PYSPARK_PYTHON"] = sys.executable
+# The tests' JVMs are short-lived, and would spend more time compiling than running.
+os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 settings.register_profile(

@@ -9,6 +9,7 @@ import json
 import linecache
 import os
 import pickle
+import re
 import socket
 import sys
 import sysconfig
@@ -29,6 +30,11 @@ from sparktf.runner._job import Job
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = ("tensorflow", "keras", "tf_keras", "optree", "wrapt")
+# What AutoGraph and Keras add to a message: libraries' frames, each layer's arguments, bold type.
+_CLUTTER = re.compile(
+    r' *File "[^"]*(-packages/|sparktf/training/|__autograph_gen)[^"]*", line .*\n.*\n'
+    r"| *(Call a|A)rguments received by .*(\n *•.*)*|\x1b\[\d+m"
+)
 _PEER_ERRORS = ("UnavailableError", "AbortedError", "CancelledError", "DeadlineExceededError")
 _PEER_PHRASES = ("Collective ops is aborted", "coordination service", "CoordinationService")
 
@@ -106,7 +112,7 @@ def _users_own(frames: Iterable[Any]) -> list[Any]:
 
 
 def _describe(error: BaseException) -> dict[str, Any]:
-    name, text = type(error).__name__, str(error)
+    name, text = type(error).__name__, _CLUTTER.sub("", str(error))
     frames = [tuple(frame) for frame in _users_own(traceback.extract_tb(error.__traceback__))]
     from_tensorflow = type(error).__module__.startswith("tensorflow")
     kind, head, last = "user", "failed:", f"{name}: {text}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import functools
+import inspect
 import pickle
 import random
 import sys
@@ -30,6 +31,7 @@ def play(briefing: Briefing, scratch: Path, link: Link) -> None:
     role = job.topology.roles[briefing.rank]
     tables = {name: Table(source, "float32") for name, source in briefing.frames.items()}
     _keep_generated_code_in(scratch)
+    _find_lambdas_without_their_module()
     _warn_of_missing_gpus(job.topology.gpus[briefing.rank])
 
     def load(part: str) -> tuple[Callable[..., Any], dict[str, Any]]:
@@ -116,6 +118,14 @@ def _keep_generated_code_in(scratch: Path) -> None:
     if loader is not None:
         named = functools.partial(tempfile.NamedTemporaryFile, dir=scratch)
         vars(loader)["tempfile"] = types.SimpleNamespace(NamedTemporaryFile=named)
+
+
+def _find_lambdas_without_their_module() -> None:
+    """A pickled function's module may never be imported here, and AutoGraph asks for it."""
+    parser = sys.modules.get("tensorflow.python.autograph.pyct.parser")
+    if parser is not None:
+        lenient = {"getmodule": lambda value: inspect.getmodule(value) or sys.modules["__main__"]}
+        vars(parser)["inspect"] = types.SimpleNamespace(**{**vars(inspect), **lenient})
 
 
 def _warn_of_missing_gpus(assigned: int) -> None:

@@ -16,7 +16,7 @@ from tensorflow.python.eager import context, executor
 
 from sparktf import _context
 from sparktf.errors import SparkTFError
-from sparktf.training import _batches, _exchange, _tensorflow
+from sparktf.training import _batches, _exchange, _replica, _tensorflow
 from sparktf.training._collectives import Workers
 from sparktf.training._inputs import Input
 from sparktf.training._keras import Keras3
@@ -80,7 +80,7 @@ class Steps:
         step = _tensorflow.converted(method, self._keras.autograph)
 
         def on_replica() -> Any:
-            with tf.variable_creator_scope(_tensorflow.create_eagerly):
+            with _replica.Alone().active(), tf.variable_creator_scope(_tensorflow.create_eagerly):
                 logs = step(_batches.assemble(self._spec, iter(tensors))) or {}
             # A metric's result may have lost its shape, and is a scalar all the same.
             logs = tf.nest.map_structure(tf.convert_to_tensor, logs)

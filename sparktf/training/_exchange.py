@@ -43,10 +43,9 @@ class Exchange:
         self._channel, self._index, self._replicas, self._live = channel, index, replicas, live
         self._seat: tuple[Any, Any, Any] | None = None  # its input, the collective, its output
 
-    def if_live(self, tensor: Any, otherwise: Any = None) -> Any:
-        """Zeros on a replica with no rows, where means are NaN."""
-        otherwise = tf.zeros_like(tensor) if otherwise is None else otherwise
-        return tf.raw_ops.Select(condition=self._live, x=tensor, y=otherwise)
+    def if_live(self, tensor: Any) -> Any:
+        """Zeros on a replica that has no rows of its own in this step."""
+        return tf.raw_ops.Select(condition=self._live, x=tensor, y=tf.zeros_like(tensor))
 
     def all_reduce(self, tensor: Any) -> Any:
         """A differentiable sum over replicas."""
@@ -61,7 +60,7 @@ class Exchange:
 
     def gradients(self, dense: Sequence[Any], sparse: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """Dense gradients summed, and the slices of sparse ones side by side."""
-        lengths = [tf.size(slices.indices) for slices in sparse]
+        lengths = [self.if_live(tf.size(slices.indices)) for slices in sparse]
         # Every replica must learn the longest, and a float32 holds only 24 bits.
         mine = tf.stack([[n // 4096, n % 4096] for n in lengths])
         counters = (
@@ -117,10 +116,10 @@ class Exchange:
         parts, rooms, widths = [], [], []
         for slices, length, most in zip(sparse, lengths, longest, strict=True):
             row = math.prod(slices.values.shape[1:])
-            values = self.if_live(tf.reshape(slices.values, [length, row]))
+            values = tf.reshape(slices.values[:length], [length, row])
             values = values if values.dtype == tf.float64 else tf.cast(values, tf.float32)
             # Indices count from 1 here, so that padding is 0.
-            indices = tf.bitcast(tf.cast(slices.indices, tf.int64) + 1, tf.float32)
+            indices = tf.bitcast(tf.cast(slices.indices[:length], tf.int64) + 1, tf.float32)
             words = row * values.dtype.size // 4
             block = tf.concat(
                 [indices, tf.reshape(tf.bitcast(values, tf.float32), [length, words])], 1

@@ -145,6 +145,15 @@ class TfKeras(Keras3):
     def _sum_before_applying(self) -> None:
         """tf-keras does that itself."""
 
+    def install(self) -> None:
+        super().install()
+
+        @wrap(self.api.losses.Loss, "_get_reduction")
+        def reduction(stock: Any, loss: Any) -> Any:
+            """It refuses a mean under a strategy, which our step computes over the whole batch."""
+            is_mean = loss.reduction in ("auto", "sum_over_batch_size")
+            return "sum_over_batch_size" if is_mean and _replica.current() else stock(loss)
+
     def adapt(self, model: Any, x: Any, y: Any, weight: Any, **options: Any) -> Adapted:
         class_weight, steps = options.pop("class_weight"), options.pop("steps_per_epoch")
         if isinstance(x, tf.data.Dataset):  # its adapter only checks, and refuses endless data

@@ -39,6 +39,7 @@ class Steps:
         self._iterator: Any = None
         self._now: Any = None  # what all replicas have announced for the coming step
         self._passes = self._taken = 0
+        self._last: dict[int, list[Any]] = {}
         self._first_epochs: list[int] = []
         self._run: Callable[..., Any] = self._step
 
@@ -108,7 +109,13 @@ class Steps:
                 self._agree(self._fetch())
 
     def _advance(self) -> dict[str, Any]:
-        tensors = self._tensors
+        # Many ops refuse an empty batch. A replica without rows repeats its last batch in place
+        # of that, and all that it computes from it is masked out.
+        tensors, width = [], len(self._tensors) // len(self._group.devices)
+        for local in range(len(self._group.devices)):
+            if self._counts[_ROWS, self._group.first + local] or local not in self._last:
+                self._last[local] = self._tensors[local * width : (local + 1) * width]
+            tensors += self._last[local]
         logs, self._now = self._run(self._now, self._fetch(), *tensors)
         self._agreed()
         return logs

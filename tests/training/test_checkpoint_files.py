@@ -30,9 +30,15 @@ def test_a_damaged_or_newer_run_is_refused_and_kept(tmp_path):
     assert files.entries(str(folder)) == files.entries(str(SAMPLE))
 
 
-@given(st.sets(st.builds(files.Entry, st.integers(0, 1), st.integers(0, 9), st.integers(0, 2)), min_size=1))
+@given(
+    st.sets(
+        st.builds(files.Entry, st.integers(0, 1), st.integers(0, 9), st.integers(0, 2)), min_size=1
+    )
+)
 def test_pruning_keeps_the_newest_and_the_last_whole_epoch(found):
     found = sorted(found)
     kept = [entry for entry in found if entry not in files.surplus(found, found[-1])]
     own = [entry for entry in found if entry.fit == found[-1].fit]
-    assert set(own[-3:] + [entry for entry in own if entry.point != files.BATCH][-1:]) == set(kept) & set(own)
+    assert set(own[-3:] + [entry for entry in own if entry.point != files.BATCH][-1:]) == set(
+        kept
+    ) & set(own)
