@@ -35,6 +35,10 @@ class ModelParams(HasFeaturesCol, HasPredictionCol, HasProbabilityCol, HasRawPre
         TypeConverters.toListString,
     )
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._setDefault(task="auto")
+
     def _features(self) -> Any:
         by_name = self.isDefined(self.featuresCols)
         return self.getOrDefault(self.featuresCols if by_name else self.featuresCol)

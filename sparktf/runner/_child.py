@@ -29,6 +29,7 @@ from sparktf.runner import _spark_state
 from sparktf.runner._job import Job
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD = sysconfig.get_path("stdlib")
 _LIBRARIES = ("tensorflow", "keras", "tf_keras", "optree", "wrapt")
 # What AutoGraph and Keras add to a message: libraries' frames, each layer's arguments, bold type.
 _CLUTTER = re.compile(
@@ -86,10 +87,11 @@ class Link:
             (f.f_code.co_filename, n or 0, f.f_code.co_name) for f, n in traceback.walk_stack(top)
         ]
         activity = _context.activity
-        in_tensorflow = f"{os.sep}tensorflow{os.sep}python{os.sep}" in stack[0][0]
+        file, _, function = next((f for f in stack if not _is_standard(f[0])), stack[0])
+        in_tensorflow = f"{os.sep}tensorflow{os.sep}python{os.sep}" in file
         status = {
             "phase": activity.phase,
-            "waiting": activity.waiting or (in_tensorflow and "iterator" not in stack[0][2]),
+            "waiting": activity.waiting or (in_tensorflow and "iterator" not in function),
             "frames": [
                 (*frame, linecache.getline(*frame[:2]).strip())
                 for frame in _users_own(reversed(stack))[-5:]
@@ -98,13 +100,16 @@ class Link:
         self.send({"status": status, "position": [activity.steps, hash(tuple(stack))]})
 
 
+def _is_standard(file: str) -> bool:
+    return file.startswith(_STANDARD) and "-packages" not in file
+
+
 def _users_own(frames: Iterable[Any]) -> list[Any]:
     def is_users(file: str) -> bool:
-        installed = "-packages" in file
         return not (
             file.startswith((_OURS, "<string>", "<frozen"))
             or "__autograph_generated_file" in file
-            or (file.startswith(sysconfig.get_path("stdlib")) and not installed)
+            or _is_standard(file)
             or any(f"-packages{os.sep}{name}{os.sep}" in file for name in _LIBRARIES)
         )
 

@@ -22,6 +22,12 @@ from sparktf.scoring._feeding import Feed
 from sparktf.scoring._predictor import Predictor
 
 _EXACT, _ZONE = "sparktf_exact", "sparktf_zone"
+_VECTOR = {  # how an ML vector may arrive
+    "type": pa.int8(),
+    "size": pa.int32(),
+    "indices": pa.list_(pa.int32()),
+    "values": pa.list_(pa.float64()),
+}
 
 
 def predict_udf(
@@ -95,12 +101,14 @@ def _to_arrow(column: Any, is_map: bool = False) -> pa.Array:
     if isinstance(column, pd.DataFrame):
         if list(column.columns) == [_EXACT, _ZONE]:
             return _from_exact(column)
+        if list(column.columns) == list(_VECTOR):
+            parts = [pa.array(column[n], kind, from_pandas=True) for n, kind in _VECTOR.items()]
+            return pa.StructArray.from_arrays(parts, list(_VECTOR), mask=parts[0].is_null())
         parts = [_to_arrow(column[name]) for name in column.columns]
         return pa.StructArray.from_arrays(parts, list(column.columns))
     first = next((value for value in column if value is not None), None)
     if hasattr(first, "toArray"):
-        # Spark makes an empty vector of a null one.
-        column = column.map(lambda v: v.toArray() if len(v) else None, na_action="ignore")
+        column = column.map(lambda vector: vector.toArray(), na_action="ignore")
     elif is_map and isinstance(first, dict):
         column = column.map(lambda m: {"keys": [*m], "values": [*m.values()]}, na_action="ignore")
     array = _arrow.plain(pa.array(column, from_pandas=True))

@@ -14,6 +14,7 @@ from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.distribute import (
     collective_all_reduce_strategy,
     cross_device_ops,
+    cross_device_utils,
     distribute_lib,
     mirrored_strategy,
     values,
@@ -147,7 +148,8 @@ def _act_as_one_process() -> None:
     @wrap(values_util, "on_read_assign_cross_replica", "var value")
     def assign_total(stock: Any, variable: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
         """tf-keras's load_weights passes a metric's state as an h5py dataset."""
-        return stock(variable, tf.convert_to_tensor(value, variable.dtype), *args, **kwargs)
+        with reading_locally():  # assign reads the value back, which would take a collective
+            return stock(variable, tf.convert_to_tensor(value, variable.dtype), *args, **kwargs)
 
     for reader in (values.SyncOnReadVariable, values.OnReadPolicy):
 
@@ -206,9 +208,23 @@ def _count_replicas() -> None:
         workers = Workers(self._num_workers, self._id_in_cluster)
         counts = _replicas[self] = workers.each(len(self.worker_devices), "devices")
         if len(set(counts)) > 1:
-            self._cross_device_ops = cross_device_ops.CollectiveAllReduce(
-                self.worker_devices, sum(counts), self._communication_options, self._collective_keys
-            )
+            _regroup(self, sum(counts))
+
+    @wrap(extended, "_reduce_to", "reduce_op value destinations options")
+    def reduce_to(
+        stock: Any, self: Any, reduce_op: Any, value: Any, destinations: Any, options: Any
+    ) -> Any:
+        """A worker with one device cannot tell a value for each replica from one for each host."""
+        parts = (
+            list(value.values) if isinstance(value, tf.distribute.DistributedValues) else [value]
+        )
+        is_even = len(set(_replicas.get(self, ()))) < 2
+        if is_even or isinstance(value, values.Mirrored) or isinstance(parts[0], tf.IndexedSlices):
+            return stock(self, reduce_op, value, destinations, options)
+        total = tf.add_n([tf.convert_to_tensor(part) for part in parts])
+        if reduce_op == tf.distribute.ReduceOp.MEAN:
+            total *= len(self.worker_devices) / len(parts) / sum(_replicas[self])
+        return self._host_cross_device_ops.reduce(tf.distribute.ReduceOp.SUM, total, destinations)
 
     @wrap(extended, "_num_replicas_in_sync")
     def replicas(stock: Any, self: Any) -> int:
@@ -231,6 +247,21 @@ def _count_replicas() -> None:
         if replica_id == 0 and dtype is not None and tf.as_dtype(dtype) not in _BROADCASTABLE:
             return given  # such as the string ids of a TFRS index
         return stock(self, replica_id, *args, **kwargs)
+
+
+def _regroup(extended: Any, replicas: int) -> None:
+    """For uneven workers, which TensorFlow would give different group sizes and keys."""
+    devices, options = extended.worker_devices, extended._communication_options
+    extended._collective_keys = cross_device_utils.CollectiveKeys(1 << 20)
+    keys = cross_device_utils.CollectiveKeys(1 << 21)
+    ops = cross_device_ops.CollectiveAllReduce(devices, len(devices), options, keys)
+    for sized in (ops, *find(ops, "_launchers")):
+        sized._group_size = replicas
+    extended._cross_device_ops = ops
+    hosts = [extended._worker_device], extended._num_workers
+    extended._host_cross_device_ops = cross_device_ops.CollectiveAllReduce(
+        *hosts, options, cross_device_utils.CollectiveKeys(1 << 22)
+    )
 
 
 def _cpu() -> Any:
