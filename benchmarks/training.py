@@ -126,6 +126,7 @@ def steps(folder):
 def all_reduce():
     import tensorflow as tf
 
+    assert ALIKE.items() <= os.environ.items()
     strategy = tf.distribute.get_strategy()
     return float(strategy.reduce("SUM", strategy.run(lambda: tf.constant(1.0)), None))
 

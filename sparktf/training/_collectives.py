@@ -105,6 +105,10 @@ class Channel:
         }
 
     def sum(self, flat: Any) -> Any:
+        if self._group.size == 2 and "GPU" not in self._group.devices[0]:
+            # Between two, a gather sends the same bytes as a ring's reduce, in half the calls.
+            one, other = tf.split(tf.raw_ops.CollectiveGatherV2(input=flat, **self._keys(flat)), 2)
+            return tf.ensure_shape(one + other, flat.shape)
         keys = self._keys(flat)
         return tf.raw_ops.CollectiveReduceV2(input=flat, merge_op="Add", final_op="Id", **keys)
 

@@ -35,6 +35,7 @@ class Steps:
         dataset = data.adapted.dataset
         self._spec = tf.nest.map_structure(_batches.any_size, dataset.element_spec)
         self._dataset = dataset.map(_announcer(group, data.own, dataset.element_spec)).prefetch(4)
+        self._is_dense = all(type(spec) is tf.TensorSpec for spec in self._dataset.element_spec)
         self._origins = [origin for origin in _pipeline.origins(dataset) if origin.epochs]
         self._iterator: Any = None
         self._now: Any = None  # what all replicas have announced for the coming step
@@ -63,7 +64,9 @@ class Steps:
             function = tf.function(self._step, autograph=False)
             with self._keras.as_compiled(model):
                 traces[key] = function.get_concrete_function(table, table, *flat)
-        self._run = traces[key]
+        self._run = traced = traces[key]
+        if self._is_dense:  # checking the arguments would take a twentieth of a small step
+            self._run = lambda *tensors: traced._call_flat(list(tensors), traced.captured_inputs)
         for weight in model.weights:
             variable = self._keras.variable(weight)
             if isinstance(variable, tf.Variable) and not isinstance(
@@ -138,8 +141,8 @@ class Steps:
     def _fetch(self) -> Any:
         _context.activity.phase = "loading"
         try:
-            announcement, *self._tensors = next(self._iterator)
-        except StopIteration:  # others may have more, so stand by with no rows
+            announcement, *self._tensors = self._next()
+        except (StopIteration, tf.errors.OutOfRangeError):  # others may have more, so stand by with no rows
             empty = [
                 _batches.no_rows(spec) for spec in tf.nest.flatten(self._spec) if spec is not None
             ]
@@ -150,6 +153,15 @@ class Steps:
         _context.activity.phase = "training"
         _context.activity.steps += 1
         return announcement
+
+    def _next(self) -> Any:
+        if not self._is_dense:
+            return next(self._iterator)
+        return tf.raw_ops.IteratorGetNext(
+            iterator=self._iterator._iterator_resource,
+            output_types=self._iterator._flat_output_types,
+            output_shapes=self._iterator._flat_output_shapes,
+        )
 
     def _agree(self, announcement: Any) -> None:
         self._now = tf.constant(self.workers.sum(announcement.numpy(), "batch"))

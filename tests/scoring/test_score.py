@@ -53,12 +53,10 @@ def export(path, function, *specs):
 
 
 @both
-def test_every_form_of_a_model_gives_predicts_values(k, rows, tmp_path, monkeypatch):
+def test_every_form_of_a_model_gives_predicts_values(k, rows, tmp_path):
     model = mlp(k)
     model.save(str(tmp_path / "m.keras"))
-    with monkeypatch.context() as patch:  # Keras 3.16 cannot write .h5 files beside NumPy 1
-        patch.setattr(keras.Variable, "__array__", lambda self, *_, **__: self.numpy())
-        model.save(str(tmp_path / "m.h5"))
+    model.save(str(tmp_path / "m.h5"))
     model.export(str(tmp_path / "exported"))
     forms = [model, tmp_path / "m.keras", (tmp_path / "m.h5").as_uri(), str(tmp_path / "exported")]
     scored = rows.repartition(9)  # with empty partitions, and batches of one row
