@@ -51,7 +51,7 @@ def run(spark, folder, name, columns, width, rows):
         frames["peer with predict"] = df.withColumn("p", peer(path, "predict", df.columns))
     contenders = {who: lambda frame=frame: drain(frame) for who, frame in frames.items()}
     in_turns(contenders, 1)
-    took = in_turns(contenders)
+    took = in_turns(contenders, 5)
     report(
         f"{name}, thousand rows a second: "
         + ", ".join(f"{who} {rows / t / 1000:.1f}" for who, t in took.items())

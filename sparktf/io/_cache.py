@@ -77,6 +77,8 @@ def write(df: DataFrame, parent: str, group_bytes: int, codec: str) -> tuple[str
         has_times = re.search("date|timestamp", df.schema.simpleString())
         with _spark.settings(spark, _TIME_SETTINGS if has_times else {}):
             writer = df.write.option("parquet.block.size", group_bytes)
+            # In small row groups, most dictionaries of scalars are built only to be thrown away.
+            writer = writer.option("parquet.enable.dictionary", "array" in df.schema.simpleString())
             writer.option("compression", codec).parquet(f"{url}/data")
         source = survey(f"{url}/data", spark)
         if counted is not None and counted.get["rows"] != source.rows:

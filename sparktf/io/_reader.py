@@ -170,13 +170,23 @@ class Reader:
             size, rows, left = size + len(data), rows + len(window[-1]), left - len(window[-1])
             # A small last window would end the epoch on a few blocks, so it joins the one before.
             if not left or (size >= window_bytes and left > rows // 2):
-                table = pa.concat_tables(window).combine_chunks()
-                window.clear()
-                order, step = random.permutation(rows), max(1, CHUNK_BYTES * rows // size)
-                for start in range(0, rows, step):
-                    yield table.take(order[start : start + step])
+                yield from _mixed(window, random.permutation(rows), CHUNK_BYTES * rows // size)
                 size = rows = 0
-                del table
+
+
+def _mixed(window: list[pa.Table], order: Any, step: int) -> Iterator[pa.Table]:
+    """The window's rows in `order`. It empties `window`, to free the memory early."""
+    table, step = pa.concat_tables(window), max(step, 1)
+    window.clear()
+    if table.nbytes // table.num_columns <= CHUNK_BYTES:
+        # A whole column fits the processor's cache, where random reads are several times faster.
+        columns = [_arrow.plain(column).take(order) for column in table.columns]
+        table = pa.Table.from_arrays(columns, table.column_names)
+        yield table
+    else:
+        table = table.combine_chunks()
+        for start in range(0, len(order), step):
+            yield table.take(order[start : start + step])
 
 
 def _read_ahead(load: Callable[[Piece], Any], blocks: Sequence[Piece]) -> Iterator[Any]:

@@ -107,7 +107,13 @@ def _to_arrow(column: Any, is_map: bool = False) -> pa.Array:
         parts = [_to_arrow(column[name]) for name in column.columns]
         return pa.StructArray.from_arrays(parts, list(column.columns))
     first = next((value for value in column if value is not None), None)
-    if hasattr(first, "toArray"):
+    if isinstance(first, np.ndarray) and first.dtype.kind == "f" and not column.hasnans:
+        rows = column.to_numpy()
+        values = np.concatenate(rows)  # several times faster than Arrow's conversion
+        if not np.isnan(values).any():
+            edges = _arrow.offsets(np.fromiter(map(len, rows), np.int64, len(rows)))
+            return pa.LargeListArray.from_arrays(edges, values)
+    elif hasattr(first, "toArray"):
         column = column.map(lambda vector: vector.toArray(), na_action="ignore")
     elif is_map and isinstance(first, dict):
         column = column.map(lambda m: {"keys": [*m], "values": [*m.values()]}, na_action="ignore")

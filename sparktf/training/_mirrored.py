@@ -142,7 +142,10 @@ class Steps:
         _context.activity.phase = "loading"
         try:
             announcement, *self._tensors = self._next()
-        except (StopIteration, tf.errors.OutOfRangeError):  # others may have more, so stand by with no rows
+        except (
+            StopIteration,
+            tf.errors.OutOfRangeError,
+        ):  # others may have more, so stand by with no rows
             empty = [
                 _batches.no_rows(spec) for spec in tf.nest.flatten(self._spec) if spec is not None
             ]
