@@ -18,14 +18,16 @@ from examples.mnist import read_idx
 SEEDS = (0, 1, 2)
 
 
-def train(table, batch_size, steps, rate):
+def train(table, batch_size, steps, kind, rate):
     found = []
     for seed in SEEDS:
         keras.utils.set_random_seed(seed)
         model = keras.Sequential(
             [keras.Input([784]), keras.layers.Dense(128, "relu"), keras.layers.Dense(10, "softmax")]
         )
-        optimizer = keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(rate, steps))
+        optimizer = getattr(keras.optimizers, kind)(
+            keras.optimizers.schedules.CosineDecay(rate, steps)
+        )
         model.compile(optimizer, "sparse_categorical_crossentropy")
         data = table.dataset(batch_size, features="pixels", label="digit", shuffle=True, seed=seed)
         start = time.perf_counter()
@@ -45,11 +47,20 @@ def main(folder, scratch):
         read_idx(folder, "t10k"),
         {},
     )
-    for name, runner, batch_size, steps, rate in [
-        ("synchronous", sparktf.MirroredStrategyRunner(num_slots=3), 300, 5000, 1.0),
-        ("asynchronous", sparktf.ParameterServerRunner(num_workers=3, num_ps=2), 100, 15_000, 0.2),
+    for name, runner, batch_size, steps, kind, rate in [
+        ("synchronous", sparktf.MirroredStrategyRunner(num_slots=3), 300, 5000, "AdamW", 0.005),
+        (
+            "asynchronous",
+            sparktf.ParameterServerRunner(num_workers=3, num_ps=2),
+            100,
+            15_000,
+            "SGD",
+            0.2,
+        ),
     ]:
-        found = runner.run(train, table=table, batch_size=batch_size, steps=steps, rate=rate)
+        found = runner.run(
+            train, table=table, batch_size=batch_size, steps=steps, kind=kind, rate=rate
+        )
         accuracies = [f"{(model(x).numpy().argmax(axis=1) == y).mean():.4f}" for _, model in found]
         took[name] = statistics.median(seconds for seconds, _ in found)
         report(f"{name}: accuracy {', '.join(accuracies)}; median fit {took[name]:.1f} s")

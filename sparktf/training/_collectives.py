@@ -90,6 +90,7 @@ class Channel:
     def __init__(self, group: Group, name: str) -> None:
         self._group, self._name = group, name
         self._calls = 0
+        self.last_sum: Any = None  # its collective op
         with tf.init_scope():  # a resource that the ops share orders them
             self._token = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[], shared_name="")
 
@@ -105,12 +106,17 @@ class Channel:
         }
 
     def sum(self, flat: Any) -> Any:
+        keys = self._keys(flat)
         if self._group.size == 2 and "GPU" not in self._group.devices[0]:
             # Between two, a gather sends the same bytes as a ring's reduce, in half the calls.
-            one, other = tf.split(tf.raw_ops.CollectiveGatherV2(input=flat, **self._keys(flat)), 2)
-            return tf.ensure_shape(one + other, flat.shape)
-        keys = self._keys(flat)
-        return tf.raw_ops.CollectiveReduceV2(input=flat, merge_op="Add", final_op="Id", **keys)
+            found = tf.raw_ops.CollectiveGatherV2(input=flat, **keys)
+            total = tf.ensure_shape(tf.add(*tf.split(found, 2)), flat.shape)
+        else:
+            found = total = tf.raw_ops.CollectiveReduceV2(
+                input=flat, merge_op="Add", final_op="Id", **keys
+            )
+        self.last_sum = found.op
+        return total
 
     def gather(self, flat: Any) -> Any:
         """One row for each replica, in an order that is the same everywhere."""

@@ -98,12 +98,12 @@ class Exchange:
         seat = tf.identity(tf.compat.v1.placeholder_with_default(tf.zeros([0]), [None]))
         total = self._channel.sum(tf.concat([flat, seat], 0))
         head, tail = tf.split(total, [flat.shape[0], -1])
-        self._seat = seat, total, tail
+        self._seat = seat, self._channel.last_sum, tail
         return head
 
     def ride(self, flat: Any) -> Any:
         """Sum `flat` in the gradients' collective, unless it depends on their result."""
-        if self._seat is None or _follows(flat.op, self._seat[1].op):
+        if self._seat is None or _follows(flat.op, self._seat[1]):
             return self._channel.sum(flat)
         seat, _, tail = self._seat
         seat.op._update_input(0, flat)

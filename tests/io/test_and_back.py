@@ -42,6 +42,11 @@ def test_tensorflow_reads_what_we_write(spark, tmp_path, compression):
         write_tfrecords(df, tmp_path / "out")
 
 
+def test_a_timestamp_is_written_as_microseconds(spark, tmp_path):
+    write_tfrecords(spark.sql("select timestamp_micros(7) t"), tmp_path / "out")
+    assert tuples(read_tfrecords(tmp_path / "out")) == [(7,)]
+
+
 def test_examples_parse_with_parse_example(spark, tmp_path):
     write_tfrecords(
         spark.range(0, 3000, 1, 1).selectExpr("id * id n", "array(id, 0.5F) v"), tmp_path

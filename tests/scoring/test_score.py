@@ -14,7 +14,6 @@ import sparktf
 from sparktf.scoring import _cache
 from tests.sessions import session
 
-pytestmark = pytest.mark.end_to_end
 both = pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras", "tf_keras"])
 X = np.random.RandomState(0).randn(7, 4).astype("float32")
 BIG = 2**53 + 1
@@ -52,6 +51,7 @@ def export(path, function, *specs):
     return path
 
 
+@pytest.mark.end_to_end
 @both
 def test_every_form_of_a_model_gives_predicts_values(k, rows, tmp_path):
     model = mlp(k)
@@ -68,6 +68,7 @@ def test_every_form_of_a_model_gives_predicts_values(k, rows, tmp_path):
         close(found, model.predict(X, verbose=0))
 
 
+@pytest.mark.end_to_end
 def test_scalars_vectors_nulls_and_fill(spark):
     model, names = mlp(keras, 1), ["a b", "c.d", "e`f", "select"]
     data = [(i, *x, Vectors.sparse(4, dict(enumerate(x)))) for i, x in enumerate(X.tolist())]
@@ -110,6 +111,7 @@ def test_several_inputs_and_outputs_strings_and_images(k, spark):
     assert last.out1 is last.b_out2 is last.u is None
 
 
+@pytest.mark.end_to_end
 def test_large_ids_dates_and_times_beside_nulls(spark, tmp_path):
     same = export(tmp_path / "one", lambda v: v, tf.TensorSpec([None], tf.int64))
     pair = export(tmp_path / "two", lambda v: v[:, 0], tf.TensorSpec([None, 2], tf.int64))
@@ -236,6 +238,7 @@ def test_the_cache_drops_the_model_used_least_recently(tmp_path):
     assert "".join(loaded) == "abcdeb"
 
 
+@pytest.mark.end_to_end
 def test_structured_streaming(spark, rows, tmp_path):
     model = mlp(keras)
     rows.write.parquet(str(tmp_path / "in"))
