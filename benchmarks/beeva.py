@@ -1,6 +1,6 @@
 """BEEVA's MNIST trial: 3 workers, each taking 5,000 steps of 100 rows, synchronously and not.
 
-python -m benchmarks.beeva FOLDER
+python -m benchmarks.beeva FOLDER [synchronous | asynchronous]
 """
 
 import statistics
@@ -36,7 +36,7 @@ def train(table, batch_size, steps, kind, rate):
     return found
 
 
-def main(folder, scratch):
+def main(scratch, folder, only=None):
     session("local[6]")
     pixels, digits = read_idx(folder, "train")
     pd.DataFrame({"pixels": list(pixels), "digit": digits}).to_parquet(
@@ -58,15 +58,18 @@ def main(folder, scratch):
             0.2,
         ),
     ]:
+        if only not in (None, name):
+            continue
         found = runner.run(
             train, table=table, batch_size=batch_size, steps=steps, kind=kind, rate=rate
         )
         accuracies = [f"{(model(x).numpy().argmax(axis=1) == y).mean():.4f}" for _, model in found]
         took[name] = statistics.median(seconds for seconds, _ in found)
         report(f"{name}: accuracy {', '.join(accuracies)}; median fit {took[name]:.1f} s")
-    report(f"asynchronous takes {took['asynchronous'] / took['synchronous']:.2f}x the time")
+    if only is None:
+        report(f"asynchronous takes {took['asynchronous'] / took['synchronous']:.2f}x the time")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        main(sys.argv[1], temporary)
+        main(temporary, *sys.argv[1:])

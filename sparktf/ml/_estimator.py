@@ -145,8 +145,9 @@ def _train(
     history = model.fit(data, validation_data=held_out, **fitting).history
     name = model.loss if isinstance(model.loss, str) else getattr(model.loss, "__name__", None)
     name = (name or type(model.loss).__name__).lower()
+    config: Any = getattr(model.loss, "get_config", dict)()
     loss = {
         "classifies": "crossentropy" in name or name in ("bce", "cce", "scce"),
-        "from_logits": bool(getattr(model.loss, "get_config", dict)().get("from_logits")),
+        "from_logits": bool(config.get("from_logits")),
     }
     return model, history, loss

@@ -52,7 +52,8 @@ def predict_udf(
     def predict(*columns):  # type: ignore[no-untyped-def]  # Spark reads hints as the UDF's kind
         return _predict(predictor, columns)
 
-    udf = pandas_udf(predict, from_arrow_type(servable.result_type))
+    kind: Any = from_arrow_type(servable.result_type)
+    udf: Any = pandas_udf(predict, kind)  # type: ignore[call-overload]
 
     @functools.wraps(udf)
     def call(*columns: Any) -> Column:
