@@ -160,18 +160,29 @@ class Reader:
         return map(_arrow.deserialize, _read_ahead(self._load, blocks))
 
     def shuffled(self, random: np.random.RandomState, window_bytes: int) -> Iterator[pa.Table]:
-        """Blocks in random order fill a window, whose rows then leave in random order."""
-        blocks = [self._blocks[at] for at in random.permutation(len(self._blocks))]
-        left = sum(block.stop - block.start for block in blocks)
-        window: list[pa.Table] = []
-        size = rows = 0
-        for data in _read_ahead(self._load, blocks):
-            window.append(_arrow.deserialize(data))
-            size, rows, left = size + len(data), rows + len(window[-1]), left - len(window[-1])
-            # A small last window would end the epoch on a few blocks, so it joins the one before.
-            if not left or (size >= window_bytes and left > rows // 2):
-                yield from _mixed(window, random.permutation(rows), CHUNK_BYTES * rows // size)
-                size = rows = 0
+        """Blocks fill a window, whose rows then leave in random order."""
+        total = sum(block.stop - block.start for block in self._blocks) * self.row_bytes
+        blocks = sorted(self._blocks, key=lambda block: (block.group, block.start))
+        for chosen in _deal(len(blocks), -(-total // window_bytes), random):
+            window: list[pa.Table] = []
+            size = rows = 0
+            for left, data in enumerate(
+                _read_ahead(self._load, [blocks[at] for at in chosen]), 1 - len(chosen)
+            ):
+                window.append(_arrow.deserialize(data))
+                size, rows = size + len(data), rows + len(window[-1])
+                if not left or size >= 1.5 * window_bytes:  # row_bytes is only an average
+                    yield from _mixed(window, random.permutation(rows), CHUNK_BYTES * rows // size)
+                    size = rows = 0
+
+
+def _deal(blocks: int, windows: int, random: np.random.RandomState) -> list[Any]:
+    """Neighbouring blocks go to different windows, so that each is a fair sample of sorted rows."""
+    windows = max(min(windows, blocks), 1)
+    slots = np.arange(blocks + -blocks % windows).reshape(-1, windows)
+    for row in slots:
+        random.shuffle(row)
+    return [random.permutation(column[column < blocks]) for column in slots.T]
 
 
 def _mixed(window: list[pa.Table], order: Any, step: int) -> Iterator[pa.Table]:

@@ -70,6 +70,12 @@ def _partition_tf_keras(keras: Any) -> None:
 
     _load_whole_tables(keras, "embeddings")
 
+    @wrap(keras.metrics.Metric, "load_own_variables", "store")
+    def load(stock: Any, metric: Any, store: Any) -> None:
+        """A file saved here is of a plain copy, whose metrics have no state."""
+        if len(store.keys()):
+            stock(metric, store)
+
 
 def _load_whole_tables(keras: Any, attribute: str) -> None:
     @wrap(keras.layers.Embedding, "load_own_variables", "store")

@@ -129,7 +129,7 @@ def test_each_row_counts_once_and_no_step_is_lost(flavour):
 def test_a_partitioned_model_returns_plain_and_evaluates_alike(flavour):
     found, rows, k = result(flavour), trained()[1], __import__(flavour)
     assert sorted(device.split("/device")[0][-1] for device in found["devices"]) == ["0", "1"]
-    x = {"item": rows.item.to_numpy(), "word": tf.constant(list(rows.word))}
+    x = {"item": tf.constant(rows.item.to_numpy()), "word": tf.constant(list(rows.word))}
     for model in (
         found["model"],
         k.models.load_model(f"{_scratch.name}/{flavour}.keras", compile=False),
