@@ -48,7 +48,7 @@ def main(scratch, folder, only=None):
         {},
     )
     for name, runner, batch_size, steps, kind, rate in [
-        ("synchronous", sparktf.MirroredStrategyRunner(num_slots=3), 300, 5000, "AdamW", 0.005),
+        ("synchronous", sparktf.MirroredStrategyRunner(num_slots=3), 300, 5000, "SGD", 1.0),
         (
             "asynchronous",
             sparktf.ParameterServerRunner(num_workers=3, num_ps=2),
