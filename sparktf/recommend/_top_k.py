@@ -30,9 +30,8 @@ _PAIRS_A_TASK = 2e10  # about a minute of one core
 
 @dataclass(frozen=True)
 class _Side:
-    """The queries or the candidates, as the columns `id` and `embedding`."""
+    """What one pass shows of the queries or the candidates."""
 
-    rows: DataFrame
     count: int
     size: int
     largest: float
@@ -170,7 +169,7 @@ def _survey(side: str, rows: DataFrame, id_column: str) -> _Side:
     sizes = sorted({size for size, _ in found})
     if len(sizes) > 1:
         raise DataError(f"The {side} have embeddings of the lengths {sizes}. All must be alike.")
-    return _Side(rows, count, max(sizes, default=0), max((top for _, top in found), default=0))
+    return _Side(count, max(sizes, default=0), max((top for _, top in found), default=0))
 
 
 def _require_comparable(queries: _Side, candidates: _Side) -> None:
