@@ -18,7 +18,7 @@ from pyspark import SparkConf, SparkContext
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
-from pyspark.sql.types import StructType
+from pyspark.sql.types import ArrayType, StructType
 
 from sparktf.errors import ClusterError, SparkTFError
 
@@ -158,6 +158,25 @@ def by_position(df: DataFrame) -> DataFrame:
 def arrow_udf() -> Any:
     """Spark's scalar Arrow UDF decorator, or None before Spark 4.1."""
     return getattr(F, "arrow_udf", None)
+
+
+def as_rows(df: DataFrame) -> DataFrame:
+    """`df` in the form from which a UDF reads arrays fastest.
+
+    Straight after a file scan, Spark 4.3 hands a UDF columns. It then copies each array's values,
+    one by one, to rows and back, which takes half the time. Any filter in between prevents that.
+    """
+    arrays = [field.name for field in df.schema if isinstance(field.dataType, ArrayType)]
+    key = "spark.sql.execution.arrow.pythonUDF.columnarInput.enabled"
+    if not arrays or df.isStreaming or is_connect(df):
+        return df
+    with contextlib.suppress(Exception):  # older versions have no such setting
+        if df.sparkSession.conf.get(key) == "true":
+            # Only on a bare scan: Spark would compute a derived column once more for the filter.
+            plan = df._jdf.queryExecution().executedPlan().toString()
+            if re.match(r"[^\n]*ColumnarToRow\n\+- FileScan", plan):
+                return df.where(F.coalesce(F.size(column(arrays[0])), F.lit(-1)) >= -1)
+    return df
 
 
 def literal_path(url: str) -> str:

@@ -143,7 +143,7 @@ def _with_column(
     arrow_udf = _spark.arrow_udf()
     if arrow_udf is not None:  # only the model's columns cross into Python
         udf = arrow_udf(predict, kind)
-        return df.withColumn(name, udf(*map(_spark.column, names)))
+        return _spark.as_rows(df).withColumn(name, udf(*map(_spark.column, names)))
     positions = [df.columns.index(column) for column in names]
 
     def append(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

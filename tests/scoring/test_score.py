@@ -88,6 +88,25 @@ def test_scalars_vectors_nulls_and_fill(spark):
     close(values(scored, "filled"), want)
 
 
+@pytest.mark.parametrize("ansi", ["true", "false"])
+def test_arrays_straight_from_files_keep_their_rows_order_and_pruning(spark, ansi, tmp_path):
+    model, data = mlp(keras), [(0, None, None), *((i + 1, [], x) for i, x in enumerate(X.tolist()))]
+    df = spark.createDataFrame(data, "id int, `a.b` array<int>, x array<float>")
+    df.withColumn("day", F.lit(1)).write.partitionBy("day").parquet(str(tmp_path / "rows"))
+    before = spark.conf.get("spark.sql.ansi.enabled")
+    spark.conf.set("spark.sql.ansi.enabled", ansi)
+    try:
+        scored = sparktf.score(spark.read.parquet(str(tmp_path / "rows")), model).where("day = 1")
+        first, *others = scored.collect()
+    finally:
+        spark.conf.set("spark.sql.ansi.enabled", before)
+    assert tuple(first) == (0, None, None, 1, None)
+    close([row.prediction for row in others], model(X))
+    plan = scored._jdf.queryExecution().executedPlan().toString()
+    assert "PartitionFilters: [isnotnull(day" in plan
+    assert "ColumnarToRow" in plan.splitlines()[-2]
+
+
 @both
 def test_several_inputs_and_outputs_strings_and_images(k, spark):
     word, image = k.Input([1], dtype="string", name="word"), k.Input([2, 2, 1], name="image")
