@@ -155,21 +155,35 @@ def _matrix(batch: pa.RecordBatch, side: str = "rows") -> _search.Matrix:
 
 
 def _survey(side: str, rows: DataFrame, id_column: str) -> _Side:
-    def look(batches: Iterator[pa.RecordBatch]) -> set[tuple[int, float]]:
-        matrices = (_matrix(batch, side) for batch in batches if len(batch))
-        return {(matrix.shape[1], float(np.abs(matrix).max())) for matrix in matrices}
+    def look(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        """Each id, beside what its batch shows."""
+        for batch in filter(len, batches):
+            size, largest, problem = 0, 0.0, ""
+            try:
+                matrix = _matrix(batch, side)
+                size, largest = matrix.shape[1], float(np.abs(matrix).max())
+            except DataError as error:
+                problem = str(error)
+            facts = [pa.repeat(fact, len(batch)) for fact in (size, largest, problem)]
+            yield pa.RecordBatch.from_arrays([batch.column(0), *facts], schema.names)
 
-    count, distinct = rows.agg(F.count(F.lit(1)), F.countDistinct("id")).collect()[0]
+    schema = T.StructType([rows.schema[0]])
+    schema = schema.add("size", "long").add("largest", "double").add("problem", "string")
+    totals = F.count(F.lit(1)), F.countDistinct("id"), F.collect_set("size")
+    found = rows.mapInArrow(look, schema).agg(*totals, F.max("largest"), F.max("problem"))
+    count, distinct, sizes, largest, problem = found.collect()[0]
     if count != distinct:
         raise DataError(
             f"The {side} have {count} rows and {distinct} different ids in {id_column!r}. "
             "Drop the rows whose id is null or repeated."
         )
-    found = set().union(*_spark.collect(rows, look))
-    sizes = sorted({size for size, _ in found})
+    if problem:
+        raise DataError(problem)
     if len(sizes) > 1:
-        raise DataError(f"The {side} have embeddings of the lengths {sizes}. All must be alike.")
-    return _Side(count, max(sizes, default=0), max((top for _, top in found), default=0))
+        raise DataError(
+            f"The {side} have embeddings of the lengths {sorted(sizes)}. All must be alike."
+        )
+    return _Side(count, max(sizes, default=0), largest or 0)
 
 
 def _require_comparable(queries: _Side, candidates: _Side) -> None:
