@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from sparktf.training import _replica, _tensorflow
+from sparktf.training import _lookups, _replica, _tensorflow
 from sparktf.training._patching import find, unexpected, wrap
 
 
@@ -52,6 +52,11 @@ class Keras3:
             return tf.distribute.get_strategy() if _tensorflow.is_outside() else stock(model)
 
         self._sum_before_applying()
+        self._read_rows_only()
+
+    def _read_rows_only(self) -> None:
+        for ops in (self.api.ops, self._internal("src.ops")):
+            _lookups.install_keras(ops, self.api.Variable)
 
     def _sum_before_applying(self) -> None:
         """Under strategy.run, Keras 3 would clip and accumulate each replica's own part."""
@@ -145,8 +150,25 @@ class TfKeras(Keras3):
     def _sum_before_applying(self) -> None:
         """tf-keras does that itself."""
 
+    def _read_rows_only(self) -> None:
+        """tf-keras asks TensorFlow for just that."""
+
     def install(self) -> None:
         super().install()
+
+        # Its own loop gets no logs from a step under parameter servers. Ours does.
+        wrap(self.api.callbacks.CallbackList, "_disallow_batch_hooks_in_ps_strategy")(
+            lambda stock, callbacks: None
+        )
+
+        @wrap(
+            self._internal("src.mixed_precision.loss_scale_optimizer"),
+            "strategy_supports_loss_scaling",
+        )
+        def supports_loss_scaling(stock: Any) -> bool:
+            """It fears several replicas on one variable, and a step on a worker has one."""
+            strategy = tf.distribute.get_strategy()
+            return stock() or isinstance(strategy, tf.distribute.ParameterServerStrategy)
 
         @wrap(self.api.losses.Loss, "_get_reduction")
         def reduction(stock: Any, loss: Any) -> Any:

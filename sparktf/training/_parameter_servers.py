@@ -8,11 +8,11 @@ from typing import Any
 
 import tensorflow as tf
 import wrapt
-from tensorflow.python.distribute import ps_values, sharded_variable
+from tensorflow.python.distribute import distribute_lib, mirrored_run, ps_values, sharded_variable
 
 from sparktf import _context
 from sparktf.training import _replica
-from sparktf.training._patching import wrap
+from sparktf.training._patching import find, wrap
 
 # A smaller table costs more in calls to further servers than it saves.
 SHARD_BYTES = 256 << 10
@@ -39,6 +39,7 @@ def connect() -> Any:
         return by_size(shape, tf.as_dtype(dtype)) if is_table else [1] * len(shape)
 
     _add_atomically()
+    _merge_in_place()
     wrapt.register_post_import_hook(_partition_tf_keras, "tf_keras")
     wrapt.register_post_import_hook(functools.partial(_partition_keras, by_size), "keras")
     return tf.distribute.ParameterServerStrategy(resolver, partition)
@@ -54,6 +55,17 @@ def _add_atomically() -> None:
             if increment is not None and increment.shape.is_compatible_with(variable.shape):
                 return variable.assign_add(increment)
         return stock(variable, value, *args, **kwargs)
+
+
+def _merge_in_place() -> None:
+    """A step has one replica. TensorFlow would change threads to merge it with the others, which
+    it cannot do inside a branch or a nested function."""
+    in_place = find(distribute_lib, "ReplicaContextBase._merge_call")
+
+    @wrap(find(mirrored_run, "_MirroredReplicaContext"), "_merge_call", "fn args kwargs")
+    def merge_call(stock: Any, context: Any, *args: Any) -> Any:
+        is_alone = _replica.current() and len(context.strategy.extended.worker_devices) == 1
+        return (in_place if is_alone else stock)(context, *args)
 
 
 def _partition_tf_keras(keras: Any) -> None:

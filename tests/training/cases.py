@@ -158,6 +158,54 @@ def masked_sequences(k, env):
     return train(model, batches(IDS, IDS), k.optimizers.Adagrad(0.3), loss, metrics=["accuracy"])
 
 
+def whole_reads(k, rows):
+    """The result of training a table, and the ops of the step that hold it or a shard whole."""
+    graphs = []
+
+    class Lookups(k.Model):
+        def __init__(self):
+            super().__init__()
+            self.table, self.out = k.layers.Embedding(rows, 8), k.layers.Dense(1, "sigmoid")
+
+        def call(self, ids):
+            return self.out(self.table(ids[:, 0]) + self.table(ids[:, 1]))
+
+        def train_step(self, data):
+            graphs.append(tf.compat.v1.get_default_graph())
+            return super().train_step(data)
+
+    model = Lookups()
+    model(tf.constant(IDS))
+    # Each flavour's other optimizers go over the whole table by themselves.
+    found = train(
+        model, batches(IDS, Y), (k.optimizers.SGD if is_keras3(k) else k.optimizers.Adagrad)(0.3)
+    )
+    shapes = ([rows, 8], [rows // 2, 8])
+    outputs = [tensor for op in graphs[-1].get_operations() for tensor in op.outputs]
+    return found, [t.name for t in outputs if t.shape.rank and t.shape.as_list() in shapes]
+
+
+@case
+def a_step_never_copies_a_table(k, env):
+    found, copies = whole_reads(k, 97)
+    assert env.rank is None or not copies, copies
+    return found
+
+
+@case
+def a_model_of_several_buckets(k, env):
+    if env.rank is not None:
+        from sparktf.training import _exchange
+
+        assert 2 * 4 * 2100**2 > _exchange.BUCKET_BYTES
+    wide = [k.layers.Dense(2100, "tanh") for _ in range(3)]
+    model = k.Sequential([k.Input([4]), *wide, k.layers.Dense(1, "sigmoid")])
+    model.compile("sgd", "binary_crossentropy", metrics=["accuracy"])
+    model.set_weights([weight / 20 for weight in seeded(model).get_weights()])
+    history = model.fit(batches(X[:33], Y[:33]), verbose=0).history
+    return {"history": history, "weights": [w.ravel()[::499] for w in model.get_weights()]}
+
+
 @case
 def dict_string_and_ragged_features(k, env):
     class Tower(k.Model):

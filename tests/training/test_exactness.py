@@ -23,6 +23,9 @@ NAMES = tuple(filter(None, os.environ.get("SPARKTF_CASES", "").split(","))) or t
 READ_TABLES = tuple(name for name in NAMES if name.startswith(("converter", "custom_loop")))
 FEW = ("metrics_and_validation", "masked_sequences", "synchronized_batch_norm", "custom_loop")
 FEW += ("global_clipnorm_accumulation_and_ema",)
+# Under parameter servers a loop of one's own needs a ClusterCoordinator, and a worker is a few
+# steps ahead of the callback that stops it.
+ON_SERVERS = tuple(n for n in NAMES if n not in ("custom_loop", "stopping_between_batches"))
 _scratch = tempfile.TemporaryDirectory()
 
 
@@ -79,6 +82,17 @@ def distributed(flavour, devices, names):
     except sparktf.TrainingError as error:
         return error, root
     return [load(root, rank) for rank in range(len(devices))], root
+
+
+@functools.cache
+def on_servers():
+    """A single worker leaves nothing to chance."""
+    root, converters = tempfile.mkdtemp(dir=_scratch.name), tables()
+    session()
+    sparktf.ParameterServerRunner(num_workers=1, num_ps=2, stall_timeout=30).run(
+        lambda: cases.run_all(cases.Environment(root, converters, 1, 0), FLAVOURS, ON_SERVERS)
+    )
+    return load(root, 0)
 
 
 def assert_same(found, want, tolerance, where=""):
@@ -143,3 +157,13 @@ def test_three_workers(flavour, name):
 @pytest.mark.parametrize("flavour", FLAVOURS)
 def test_several_replicas_in_a_worker_unevenly(flavour, name):
     check(flavour, (2, 1), FEW, name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ON_SERVERS)
+@pytest.mark.parametrize("flavour", FLAVOURS)
+def test_one_worker_under_parameter_servers(flavour, name):
+    found = on_servers()[flavour, name]
+    if isinstance(found, str):
+        pytest.fail(found[-3000:], pytrace=False)
+    assert_same(found, reference(flavour, 1, name)[flavour, name], 1e-4)
