@@ -20,7 +20,7 @@ from sparktf.training import _batches, _exchange, _replica, _tensorflow
 from sparktf.training._collectives import Workers
 from sparktf.training._inputs import Input
 from sparktf.training._keras import Keras3
-from sparktf.training._parts import Parts
+from sparktf.training._parts import Parts, would_finish_last
 
 
 @dataclass
@@ -115,6 +115,7 @@ class Steps:
         self._taken = taken or [0] * self._parts.count
         self._unread = list(range(self._parts.count))
         self._cursors: list[_Cursor | None] = [None] * self._count
+        self._done = [0] * self._count
 
     def epoch(self, limit: int | None) -> Iterator[Callable[[], dict[str, Any]]]:
         if limit == 0:
@@ -160,6 +161,7 @@ class Steps:
                 while (cursor := self._cursor(worker, device)) and self._may_step():
                     report, *cursor.batch = self._advance(cursor.iterator, *cursor.batch)
                     values = report.numpy()
+                    self._done[worker] += 1
                     if not values[0]:
                         self._cursors[worker] = None
                     results.put((cursor.part, self._unpack(values[1:])))
@@ -170,8 +172,9 @@ class Steps:
     def _cursor(self, worker: int, device: str) -> _Cursor | None:
         while self._cursors[worker] is None:
             with self._lock:
-                mine = [part for part in self._unread if self._parts.are_shared or part == worker]
-                if not mine:
+                shared = self._parts.are_shared
+                mine = [part for part in self._unread if shared or part == worker]
+                if not mine or (shared and would_finish_last(self._done, worker, len(mine))):
                     return None
                 part = mine[0]
                 self._unread.remove(part)

@@ -18,6 +18,15 @@ _PARTS_A_WORKER, _STEPS_A_PART = 8, 32
 _NEED_ALL_ROWS = ("Take", "Skip", "Shard", "Zip", "Concatenate", "Scan", "Window", "Directed")
 
 
+def would_finish_last(steps: Sequence[int], worker: int, unread: int) -> bool:
+    """Whether the others would end their parts and all unread ones before `worker` ended one more.
+
+    `steps` is what each has done in the same time. The quickest worker never would.
+    """
+    own = steps[worker]
+    return own > 0 and sum(steps) - own > own * (unread + len(steps) - 1)
+
+
 class Parts:
     def __init__(self, data: Input, workers: int) -> None:
         self._dataset = dataset = data.adapted.dataset

@@ -1,9 +1,11 @@
+import contextlib
 import json
 import os
 import tempfile
 import traceback
 
 import numpy as np
+import psutil
 import pytest
 import tensorflow as tf
 from hypothesis import given
@@ -11,8 +13,9 @@ from hypothesis import strategies as st
 
 import sparktf
 from sparktf.io._sharding import Piece, plan_batches
-from sparktf.training import _worker_data
+from sparktf.training import _parts, _worker_data
 from tests.sessions import once, session
+from tests.training import cases
 
 ROWS, IDS = 1301, 20_000
 FLAVOURS = ("keras", "tf_keras")
@@ -28,6 +31,31 @@ def build(k):
     word = k.layers.Embedding(3, 8)(k.layers.StringLookup(vocabulary=["w0", "w1"])(given["word"]))
     joined = k.layers.Concatenate()([k.layers.Embedding(IDS, 8, name="items")(given["item"]), word])
     return k.Model(given, k.layers.Dense(1, "sigmoid")(joined))
+
+
+def last_worker():
+    """The process of this run's worker 1, which Spark's daemon started beside the chief's."""
+    wanted = {**json.loads(os.environ["TF_CONFIG"]), "task": {"type": "worker", "index": 1}}
+    for process in psutil.Process().parent().parent().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if json.loads(process.environ().get("TF_CONFIG", "{}")) == wanted:
+                return process
+    raise LookupError(wanted)
+
+
+def with_a_frozen_worker(k, model, data):
+    """It thaws only once the other worker has taken 90 of the 131 steps."""
+    worker, states = last_worker(), []
+
+    def after(step, logs):
+        if step == 2:
+            worker.suspend()
+        elif step == 92:
+            states.append(worker.status())
+            worker.resume()
+
+    freeze = k.callbacks.LambdaCallback(on_train_batch_end=after)
+    return states, model.fit(data, callbacks=[freeze], verbose=0).history["total"]
 
 
 def checks(k, table, frame, folder):
@@ -51,6 +79,8 @@ def checks(k, table, frame, folder):
     found["steps"] = int(model.optimizer.iterations.numpy())
     model.fit(batches(frame, shuffle=True).repeat(), steps_per_epoch=7, epochs=2, verbose=0)
     found["more steps"] = int(model.optimizer.iterations.numpy())
+    found["frozen"] = with_a_frozen_worker(k, model, batches(table, shuffle=True))
+    found["whole reads"] = [cases.whole_reads(k, rows)[1] for rows in (97, IDS)]
     found["evaluate"] = model.evaluate(batches(table), verbose=0, return_dict=True)
     found["taken"] = model.evaluate(batches(table).take(3), verbose=0, return_dict=True)["total"]
     ((x, y, w),) = frame.dataset(ROWS, features=["item", "word"], label="y", weight="w")
@@ -123,6 +153,27 @@ def test_each_row_counts_once_and_no_step_is_lost(flavour):
     assert found["taken"] == weights[:30].sum()
     assert found["history"]["val_accuracy"][-1] > 0.99
     assert "calls Python code of the chief" in found["generator"]
+
+
+@both
+def test_a_frozen_worker_does_not_hold_up_the_other(flavour):
+    assert result(flavour)["frozen"] == ([psutil.STATUS_STOPPED], [trained()[1].w.sum()])
+
+
+@both
+def test_a_step_fetches_rows_and_never_a_whole_table(flavour):
+    assert result(flavour)["whole reads"] == [[], []]
+
+
+@given(st.lists(st.integers(0, 500), min_size=1, max_size=6), st.integers(1, 40))
+def test_the_quickest_worker_always_takes_the_next_part(steps, unread):
+    assert not _parts.would_finish_last(steps, steps.index(max(steps)), unread)
+
+
+def test_a_slow_worker_leaves_the_last_parts_to_the_others():
+    # In the time of one of its parts, the others do 20: the two they hold, and 18 more.
+    takes = [not _parts.would_finish_last([100, 100, 10], 2, unread) for unread in (1, 17, 18)]
+    assert takes == [False, False, True]
 
 
 @both
