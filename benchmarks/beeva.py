@@ -16,18 +16,18 @@ from benchmarks.measuring import report, session
 from examples.mnist import read_idx
 
 SEEDS = (0, 1, 2)
+WORKERS, STEPS, ROWS = 3, 5000, 100
 
 
-def train(table, batch_size, steps, kind, rate):
+def train(table, batch_size, steps, rate):
     found = []
     for seed in SEEDS:
         keras.utils.set_random_seed(seed)
         model = keras.Sequential(
             [keras.Input([784]), keras.layers.Dense(128, "relu"), keras.layers.Dense(10, "softmax")]
         )
-        optimizer = getattr(keras.optimizers, kind)(
-            keras.optimizers.schedules.CosineDecay(rate, steps)
-        )
+        schedule = keras.optimizers.schedules.CosineDecay(rate, steps)
+        optimizer = keras.optimizers.AdamW(schedule, weight_decay=0.1)
         model.compile(optimizer, "sparse_categorical_crossentropy")
         data = table.dataset(batch_size, features="pixels", label="digit", shuffle=True, seed=seed)
         start = time.perf_counter()
@@ -39,30 +39,20 @@ def train(table, batch_size, steps, kind, rate):
 def main(scratch, folder, only=None):
     session("local[6]")
     pixels, digits = read_idx(folder, "train")
-    pd.DataFrame({"pixels": list(pixels), "digit": digits}).to_parquet(
-        f"{scratch}/rows", row_group_size=2000
-    )
-    table, (x, y), took = (
-        sparktf.make_spark_converter(f"{scratch}/rows"),
-        read_idx(folder, "t10k"),
-        {},
-    )
-    for name, runner, batch_size, steps, kind, rate in [
-        ("synchronous", sparktf.MirroredStrategyRunner(num_slots=3), 300, 5000, "SGD", 1.0),
-        (
-            "asynchronous",
-            sparktf.ParameterServerRunner(num_workers=3, num_ps=2),
-            100,
-            15_000,
-            "SGD",
-            0.2,
-        ),
+    rows = pd.DataFrame({"pixels": list(pixels), "digit": digits})
+    rows.to_parquet(f"{scratch}/rows", row_group_size=2000)
+    table, took = sparktf.make_spark_converter(f"{scratch}/rows"), {}
+    x, y = read_idx(folder, "t10k")
+    mirrored = sparktf.MirroredStrategyRunner(num_slots=WORKERS)
+    servers = sparktf.ParameterServerRunner(num_workers=WORKERS, num_ps=2)
+    # Asynchronously each worker's batch is an update of its own, so the rate is a third.
+    for name, runner, batch_size, steps, rate in [
+        ("synchronous", mirrored, WORKERS * ROWS, STEPS, 0.005),
+        ("asynchronous", servers, ROWS, WORKERS * STEPS, 0.005 / WORKERS),
     ]:
         if only not in (None, name):
             continue
-        found = runner.run(
-            train, table=table, batch_size=batch_size, steps=steps, kind=kind, rate=rate
-        )
+        found = runner.run(train, table=table, batch_size=batch_size, steps=steps, rate=rate)
         accuracies = [f"{(model(x).numpy().argmax(axis=1) == y).mean():.4f}" for _, model in found]
         took[name] = statistics.median(seconds for seconds, _ in found)
         report(f"{name}: accuracy {', '.join(accuracies)}; median fit {took[name]:.1f} s")

@@ -2,10 +2,10 @@
 
     python -m benchmarks.recommender
 
-Each of its stages is wrapped, to report its time and memory. The driver has 2 GB.
+Each of its stages is wrapped, to report its time and memory. It trains for one epoch, and the
+driver has 2 GB.
 """
 
-import functools
 import tempfile
 
 import sparktf
@@ -39,10 +39,16 @@ def main(folder):
     measured(sparktf, "build_vocabulary", "vocabulary")
     measured(sparktf.MirroredStrategyRunner, "run", "train one epoch")
     measured(sparktf, "score", "embed", lambda df: df.localCheckpoint())
-    sparktf.top_k = functools.partial(sparktf.top_k, approximate=True)
     measured(sparktf, "top_k", "top 100, written", lambda df: df.write.parquet(f"{folder}/top"))
     recommender.recommend(seen, seen.where("userId < 2000"), epochs=1)
-    report(f"{spark.read.parquet(f'{folder}/top').count()} recommendations")
+    top = spark.read.parquet(f"{folder}/top")
+    sample = top.where("userId % 101 = 0")
+    liked = sample.where("int(substring(title, 6)) % 200 = userId % 200").count() / sample.count()
+    again = sample.join(seen, ["userId", "title"], "semi").count()
+    report(
+        f"{top.count()} recommendations. Of every 101st user's, {liked:.3f} are of that user's "
+        f"taste (0.005 by chance), and {again} were seen before"
+    )
 
 
 if __name__ == "__main__":

@@ -197,7 +197,7 @@ def a_model_of_several_buckets(k, env):
     if env.rank is not None:
         from sparktf.training import _exchange
 
-        assert 2 * 4 * 2100**2 > _exchange.BUCKET_BYTES
+        assert _exchange.BUCKET_BYTES < 2 * 4 * 2100**2
     wide = [k.layers.Dense(2100, "tanh") for _ in range(3)]
     model = k.Sequential([k.Input([4]), *wide, k.layers.Dense(1, "sigmoid")])
     model.compile("sgd", "binary_crossentropy", metrics=["accuracy"])
