@@ -1,25 +1,38 @@
 """Prepare, train and score Keras models in one Spark program."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from sparktf import _lazy
 from sparktf._context import WorkerContext, context
-from sparktf.deploy import doctor
 from sparktf.errors import ClusterError, DataError, SparkTFError, TrainingError
-from sparktf.io import (
-    SparkDatasetConverter,
-    make_spark_converter,
-    read_tfrecords,
-    to_dataframe,
-    write_tfrecords,
-)
-from sparktf.recommend import Vocabulary, build_vocabulary, top_k
-from sparktf.runner import MirroredStrategyRunner, ParameterServerRunner, gpu_discovery_script
-from sparktf.scoring import predict_udf, score
 
 if TYPE_CHECKING:
     from sparktf import ml
+    from sparktf.deploy import doctor
+    from sparktf.io import (
+        SparkDatasetConverter,
+        make_spark_converter,
+        read_tfrecords,
+        to_dataframe,
+        write_tfrecords,
+    )
     from sparktf.ml import KerasEstimator, KerasModel
+    from sparktf.recommend import Vocabulary, build_vocabulary, top_k
+    from sparktf.runner import MirroredStrategyRunner, ParameterServerRunner, gpu_discovery_script
+    from sparktf.scoring import predict_udf, score
+else:
+    __getattr__, __dir__ = _lazy.exports(
+        __name__,
+        {
+            "deploy": "doctor",
+            "io": "SparkDatasetConverter make_spark_converter read_tfrecords to_dataframe "
+            "write_tfrecords",
+            "ml": "KerasEstimator KerasModel",
+            "recommend": "Vocabulary build_vocabulary top_k",
+            "runner": "MirroredStrategyRunner ParameterServerRunner gpu_discovery_script",
+            "scoring": "predict_udf score",
+        },
+    )
 
 __version__ = "0.1.0"
 __all__ = [
@@ -47,11 +60,3 @@ __all__ = [
     "top_k",
     "write_tfrecords",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    """pyspark.ml is slow to import, and no worker needs it."""
-    if name not in ("ml", "KerasEstimator", "KerasModel"):
-        raise AttributeError(f"module 'sparktf' has no attribute {name!r}")
-    module = importlib.import_module("sparktf.ml")
-    return module if name == "ml" else getattr(module, name)

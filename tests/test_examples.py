@@ -62,6 +62,17 @@ def test_import_leaves_tensorflow_alone():
     assert run("-c", code, cwd=ROOT).strip() == "False"
 
 
+def test_a_task_imports_little_and_every_public_name_still_resolves():
+    code = """
+import sys, sparktf.runner._task, sparktf
+assert not {"sparktf.scoring", "sparktf.io._converter", "sparktf.runner._run"} & set(sys.modules)
+for package in (sparktf, *(getattr(sparktf, n) for n in ("io", "runner", "scoring", "deploy"))):
+    assert all(getattr(package, name) and name in dir(package) for name in package.__all__)
+print(hasattr(sparktf, "nothing"), sparktf.recommend.top_k is sparktf.top_k)
+"""
+    assert run("-c", code, cwd=ROOT).endswith("False True\n")
+
+
 @pytest.mark.parametrize("command", ["demo", "doctor"])
 def test_missing_java_gets_a_remedy(command, tmp_path):
     env = {**os.environ, "JAVA_HOME": str(tmp_path)}

@@ -7,7 +7,7 @@ import functools
 import itertools
 import os
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import IO
 
@@ -144,16 +144,17 @@ def receive(
         source.descriptor = spill.fileno()
 
 
-def agree(
-    sources: Sequence[SpillSource],
-    task: int,
-    workers: Sequence[int],
-    gather: Callable[[str], list[str]],
-) -> None:
-    """Share row counts and profiles, so that all workers plan the same steps and shapes."""
+def summary(sources: Iterable[SpillSource]) -> str:
+    """This task's row counts and profiles, for the others."""
     mine = [(sum(parcel[1] for parcel in s.parcels), s.profile) for s in sources]
-    replies = gather(base64.b64encode(pickle.dumps(mine)).decode())
-    everyone = [pickle.loads(base64.b64decode(replies[worker])) for worker in workers]
+    return base64.b64encode(pickle.dumps(mine)).decode()
+
+
+def agree(
+    sources: Sequence[SpillSource], task: int, workers: Sequence[int], summaries: Sequence[str]
+) -> None:
+    """Take in every task's summary, so that all workers plan the same steps and shapes."""
+    everyone = [pickle.loads(base64.b64decode(summaries[worker])) for worker in workers]
     for at, source in enumerate(sources):
         counts = [theirs[at][0] for theirs in everyone]
         source.rows, source.profile = sum(counts), {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import base64
 import contextlib
+import gc
 import json
 import linecache
 import os
@@ -173,6 +174,9 @@ def main() -> None:
 
         from sparktf.runner import _roles
 
+        # Imports make a million objects that stay. Looking among them for garbage only takes time.
+        gc.freeze()
+        gc.enable()
         _roles.play(briefing, scratch, link)
         link.send({"accumulators": base64.b64encode(_spark_state.accumulated()).decode()})
         _context.activity.phase = "done"

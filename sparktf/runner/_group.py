@@ -27,7 +27,7 @@ class Hub:
         self, host: str, secret: bytes, roles: Sequence[str], stall_timeout: float
     ) -> None:
         self._statuses = [Status(role) for role in roles]
-        self._heard = [time.monotonic()] * len(roles)
+        self._heard: list[float] = []  # from the first report on: before it, ranks receive data
         self._stall_timeout = stall_timeout
         self._failures: dict[int | None, Failure] = {}
         self._judged = 0.0
@@ -57,6 +57,7 @@ class Hub:
 
     def _update(self, message: Message) -> Message:
         rank, now = message["rank"], time.monotonic()
+        self._heard = self._heard or [now] * len(self._statuses)
         self._statuses[rank], self._heard[rank] = Status(**message["status"]), now
         if message["failure"] and self._statuses[rank].role != EVALUATOR:
             self._fail(Failure(**message["failure"]))

@@ -25,7 +25,8 @@ read group; read never
 rm -rf -- "$1" 2>/dev/null || { sleep 1; rm -rf -- "$1"; }
 """
 _START = (
-    "import json, os, sys; sys.path[:] = json.loads(os.environ.pop('SPARKTF_PATH'));"
+    "import gc, json, os, sys; gc.disable();"  # until `main` has imported TensorFlow
+    "sys.path[:] = json.loads(os.environ.pop('SPARKTF_PATH'));"
     "from sparktf.runner._child import main; main()"
 )
 

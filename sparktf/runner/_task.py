@@ -107,33 +107,35 @@ class _Task:
             mine.update(self._prepare(batches))
         except (OSError, ClusterError) as error:  # the others wait at the barrier, so go there
             self._failure = _cannot_start(seat.rank, error)
+        # Spark looks at a barrier once a second, so all that the others need goes into one.
         everyone = [json.loads(text) for text in seat.gather(json.dumps(mine))]
         if not all("port" in theirs for theirs in everyone):
             return self._failure
-        if self._frames:
-            workers = job.topology.ranks(WORKER)
-            _feed.agree(list(self._frames.values()), seat.rank, workers, seat.gather)
-        if seat.rank == 0:
-            hub = Hub(seat.host, job.secret, job.topology.roles, job.options.stall_timeout)
-            self._held.callback(hub.close)
-        port = seat.gather(str(hub.port) if seat.rank == 0 else "")[0]
-        address = (everyone[0]["host"].strip("[]"), int(port))
+        shares = [theirs["rows"] for theirs in everyone]
+        _feed.agree(list(self._frames.values()), seat.rank, job.topology.ranks(WORKER), shares)
+        member = self._join(everyone[0]["host"].strip("[]"), everyone[0]["hub"])
+        if member is not None:
+            try:
+                self._start(everyone)  # it imports TensorFlow during the second barrier
+            except OSError as error:
+                self._fail(_cannot_start(seat.rank, error))
+        if any(seat.gather("" if member else "unreachable")) or member is None:
+            return self._failure
+        return self._watch(member)
+
+    def _join(self, host: str, port: int) -> Member | None:
+        job, rank = self._job, self._seat.rank
         try:
-            member = Member(address, job.secret, seat.rank, job.options.stall_timeout)
-            self._held.callback(member.close)
+            member = Member((host, port), job.secret, rank, job.options.stall_timeout)
         except OSError as error:
             problem = (
-                f"cannot reach rank 0 at {address[0]}:{address[1]}: {error}\n"
+                f"cannot reach rank 0 at {host}:{port}: {error}\n"
                 "Executors must be able to connect to each other on any port. Check the firewall."
             )
-            self._failure = Failure("setup", seat.rank, problem)
-        if any(seat.gather("unreachable" if self._failure else "")):
-            return self._failure
-        try:
-            self._start(everyone)
-        except OSError as error:
-            self._fail(_cannot_start(seat.rank, error))
-        return self._watch(member)
+            self._failure = Failure("setup", rank, problem)
+            return None
+        self._held.callback(member.close)
+        return member
 
     def _prepare(self, batches: Iterable[pa.RecordBatch]) -> Message:
         job, seat, folder = self._job, self._seat, _storage.local_folder()
@@ -149,7 +151,12 @@ class _Task:
         self._port = self._held.enter_context(socket.socket())
         self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._port.bind(("", 0))
-        return {"port": self._port.getsockname()[1]}
+        mine = {"port": self._port.getsockname()[1], "rows": _feed.summary(self._frames.values())}
+        if seat.rank == 0:
+            hub = Hub(seat.host, job.secret, job.topology.roles, job.options.stall_timeout)
+            self._held.callback(hub.close)
+            mine["hub"] = hub.port
+        return mine
 
     def _start(self, everyone: Sequence[Message]) -> None:
         job, seat, scratch = self._job, self._seat, self._child.scratch
