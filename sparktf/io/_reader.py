@@ -166,12 +166,13 @@ class Reader:
         for chosen in _deal(len(blocks), -(-total // window_bytes), random):
             window: list[pa.Table] = []
             size = rows = 0
-            for left, data in enumerate(
-                _read_ahead(self._load, [blocks[at] for at in chosen]), 1 - len(chosen)
-            ):
+            loaded = _read_ahead(self._load, [blocks[at] for at in chosen])
+            for count, data in enumerate(loaded, 1):
                 window.append(_arrow.deserialize(data))
                 size, rows = size + len(data), rows + len(window[-1])
-                if not left or size >= 1.5 * window_bytes:  # row_bytes is only an average
+                if (
+                    count == len(chosen) or size >= 1.5 * window_bytes
+                ):  # row_bytes is only an average
                     yield from _mixed(window, random.permutation(rows), CHUNK_BYTES * rows // size)
                     size = rows = 0
 

@@ -90,7 +90,6 @@ class Channel:
     def __init__(self, group: Group, name: str) -> None:
         self._group, self._name = group, name
         self._calls = 0
-        self.last_sum: Any = None  # its collective op
         with tf.init_scope():  # a resource that the ops share orders them
             self._token = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[], shared_name="")
 
@@ -106,6 +105,10 @@ class Channel:
         }
 
     def sum(self, flat: Any) -> Any:
+        return self.sum_and_op(flat)[0]
+
+    def sum_and_op(self, flat: Any) -> tuple[Any, Any]:
+        """The sum, and the collective that it comes from."""
         keys = self._keys(flat)
         if self._group.size == 2 and "GPU" not in self._group.devices[0]:
             # Between two, a gather sends the same bytes as a ring's reduce, in half the calls.
@@ -115,8 +118,7 @@ class Channel:
             found = total = tf.raw_ops.CollectiveReduceV2(
                 input=flat, merge_op="Add", final_op="Id", **keys
             )
-        self.last_sum = found.op
-        return total
+        return total, found.op
 
     def gather(self, flat: Any) -> Any:
         """One row for each replica, in an order that is the same everywhere."""

@@ -96,9 +96,9 @@ class Exchange:
 
     def _sum_with_seat(self, flat: Any) -> Any:
         seat = tf.identity(tf.compat.v1.placeholder_with_default(tf.zeros([0]), [None]))
-        total = self._channel.sum(tf.concat([flat, seat], 0))
+        total, collective = self._channel.sum_and_op(tf.concat([flat, seat], 0))
         head, tail = tf.split(total, [flat.shape[0], -1])
-        self._seat = seat, self._channel.last_sum, tail
+        self._seat = seat, collective, tail
         return head
 
     def ride(self, flat: Any) -> Any:
