@@ -3,6 +3,7 @@
 python -m benchmarks.training [steps] [launch]
 """
 
+import functools
 import json
 import os
 import statistics
@@ -34,9 +35,13 @@ def measure(flavour, mlp_steps, table=None):
     k, found = __import__(flavour), {}
     layers = k.layers
 
-    def fit(stack, data, epochs):
-        model, marks = k.Sequential([k.Input([784]), *stack, layers.Dense(10, "softmax")]), []
+    def build(*stack):
+        model = k.Sequential([k.Input([784]), *stack, layers.Dense(10, "softmax")])
         model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+        return model
+
+    def fit(model, data, epochs):
+        marks = []
         mark = k.callbacks.LambdaCallback(on_epoch_end=lambda *_: marks.append(time.perf_counter()))
         model.fit(data, epochs=epochs, verbose=1, callbacks=[mark])
         return 1000 * float(np.median(np.diff(marks))) / len(data)
@@ -47,17 +52,24 @@ def measure(flavour, mlp_steps, table=None):
             (x.reshape(steps, size, -1), y.reshape(steps, size))
         )
 
-    found["mlp"] = fit([layers.Dense(100, "relu")], in_memory(100, mlp_steps), 3)
-    if table is not None:
-        data = table.dataset(100, features="x", label="y", shuffle=True)
-        found["converter"] = fit([layers.Dense(100, "relu")], data, 3)
+    mlp, memory = build(layers.Dense(100, "relu")), in_memory(100, mlp_steps)
+    found["mlp"] = fit(mlp, memory, 3)
+    if table is not None:  # epoch by epoch in turns, since the machine's drift is the larger effect
+        streamed = table.dataset(100, features="x", label="y", shuffle=True)
+        epochs = {
+            name: functools.partial(mlp.fit, data, verbose=1)
+            for name, data in (("memory", memory), ("converter", streamed))
+        }
+        epochs["converter"]()
+        took = in_turns(epochs, 5)
+        found["converter against memory"] = took["memory"] / took["converter"]
     convolution = [
         layers.Reshape([28, 28, 1]),
         layers.Conv2D(32, 3, activation="relu"),
         layers.MaxPool2D(),
     ]
     found["cnn"] = fit(
-        [*convolution, layers.Flatten(), layers.Dense(64, "relu")], in_memory(256, 16), 3
+        build(*convolution, layers.Flatten(), layers.Dense(64, "relu")), in_memory(256, 16), 3
     )
     return found
 
@@ -119,7 +131,7 @@ def steps(folder):
         report(
             f"{flavour}: MLP {ms['peer mlp'] / mlp:.2f}x the peer; CNN {ms['peer cnn'] / cnn:.2f}x "
             f"the peer, {ms['alone cnn'] / cnn:.2f}x one core; converter "
-            f"{mlp / ms[f'{flavour} converter']:.2f}x memory"
+            f"{ms[f'{flavour} converter against memory']:.2f}x memory"
         )
 
 
