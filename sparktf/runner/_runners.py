@@ -73,7 +73,10 @@ class _Runner(abc.ABC):
         #: What `evaluator` returned in the last run, oldest checkpoint first.
         self.evaluations: list[Any] = []
         if not _log.hasHandlers():
-            _log.addHandler(logging.StreamHandler(sys.stderr))
+            handler = logging.StreamHandler(sys.stderr)
+            # TensorFlow may give the root logger a handler later, and each line would show twice.
+            handler.addFilter(lambda _: not logging.getLogger().handlers)
+            _log.addHandler(handler)
         if _log.level == logging.NOTSET:
             _log.setLevel(logging.INFO)
 

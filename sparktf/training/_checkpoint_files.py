@@ -65,7 +65,7 @@ def _read_run(url: str) -> RunRecord:
         found = json.loads(_storage.read_bytes(f"{url}/{_RUN}"))
         _require_version(found, url)
         return RunRecord(str(found["id"]), int(found["seed"]), bool(found["finished"]))
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, OverflowError):
         raise ClusterError(
             f"{url}/{_RUN} is damaged. Restore it, or pass a new checkpoint_dir."
         ) from None

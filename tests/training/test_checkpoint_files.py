@@ -23,7 +23,11 @@ def test_format_1_resumes_to_the_weights_of_a_plain_process(tmp_path, capfd):
 
 def test_a_damaged_or_newer_run_is_refused_and_kept(tmp_path):
     folder = shutil.copytree(SAMPLE, tmp_path / "saved")
-    for text, message in [('{"version": 2}', "format version 2"), ("{", "damaged")]:
+    damaged = ["{", '{"version": 1, "id": "a", "seed": Infinity, "finished": false}']
+    for text, message in [
+        ('{"version": 2}', "format version 2"),
+        *((t, "damaged") for t in damaged),
+    ]:
         (folder / "sparktf-run.json").write_text(text)
         with pytest.raises(sparktf.ClusterError, match=message):
             files.open_run(str(folder), files.RunRecord("id", 0))
