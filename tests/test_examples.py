@@ -62,6 +62,18 @@ def test_import_leaves_tensorflow_alone():
     assert run("-c", code, cwd=ROOT).strip() == "False"
 
 
+def test_a_log_line_shows_once_whenever_logging_is_configured():
+    code = """
+import logging, sparktf
+sparktf.MirroredStrategyRunner(num_slots=1, local_mode=True)
+logging.getLogger("sparktf").info("before")
+logging.basicConfig()
+logging.getLogger("sparktf").info("after")
+"""
+    printed = run("-c", code, cwd=ROOT)
+    assert (printed.count("before"), printed.count("after")) == (1, 1)
+
+
 def test_a_task_imports_little_and_every_public_name_still_resolves():
     code = """
 import sys, sparktf.runner._task, sparktf
@@ -71,6 +83,14 @@ for package in (sparktf, *(getattr(sparktf, n) for n in ("io", "runner", "scorin
 print(hasattr(sparktf, "nothing"), sparktf.recommend.top_k is sparktf.top_k)
 """
     assert run("-c", code, cwd=ROOT).endswith("False True\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("slots", "status"), [(2, 0), (3, 1)])
+def test_the_doctors_exit_status_on_a_live_master(slots, status):
+    options = ["--master", "local[2]", "--num-slots", slots, "--timeout", 5]
+    printed = run("-m", "sparktf", "doctor", *options, status=status, cwd=ROOT)
+    assert ("FAILED" in printed) == bool(status) and "Traceback" not in printed
 
 
 @pytest.mark.parametrize("command", ["demo", "doctor"])
