@@ -86,11 +86,19 @@ print(hasattr(sparktf, "nothing"), sparktf.recommend.top_k is sparktf.top_k)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("slots", "status"), [(2, 0), (3, 1)])
-def test_the_doctors_exit_status_on_a_live_master(slots, status):
-    options = ["--master", "local[2]", "--num-slots", slots, "--timeout", 5]
-    printed = run("-m", "sparktf", "doctor", *options, status=status, cwd=ROOT)
-    assert ("FAILED" in printed) == bool(status) and "Traceback" not in printed
+@pytest.mark.parametrize(
+    ("options", "status", "said"),
+    [
+        ([], 0, "2 tasks reach each other"),
+        (["--num-slots", 3], 1, "num_slots=3"),
+        (["--timeout", 0.5], 1, "or raise the timeout"),  # a barrier alone takes a second
+    ],
+)
+def test_the_doctors_exit_status_on_a_live_master(options, status, said):
+    printed = run(
+        "-m", "sparktf", "doctor", "--master", "local[2]", *options, status=status, cwd=ROOT
+    )
+    assert said in printed and ("FAILED" in printed) == bool(status) and "Traceback" not in printed
 
 
 @pytest.mark.parametrize("command", ["demo", "doctor"])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 import subprocess
@@ -21,6 +20,7 @@ from sparktf.io import _cache
 from sparktf.runner import _cluster
 
 OK, WARNING, FAILED = "ok", "warning", "FAILED"
+_WAIT = "Try again when they have ended, or raise the timeout."
 _PACK = "Install the driver's versions there, or send its environment along with `sparktf pack`."
 
 
@@ -91,7 +91,8 @@ def _checks(spark: SparkSession | None, num_slots: int | None, timeout: float) -
     try:
         found = _within(spark, timeout, _probe.ask, spark, tasks, allocation.status == OK)
     except Exception as error:
-        yield Check("executors", FAILED, _spark.brief(error), _PACK)
+        is_late = isinstance(error, ClusterError) and str(error).endswith(_WAIT)
+        yield Check("executors", FAILED, _spark.brief(error), _WAIT if is_late else _PACK)
         return
     for name, facts in {f"executor {facts['name']}": facts for facts in found}.items():
         yield compare_versions(name, facts["versions"], own)
@@ -113,17 +114,25 @@ def _attempt(name: str, check: Callable[..., str | Check], *arguments: Any) -> C
 
 def _within(spark: SparkSession, timeout: float, work: Callable[..., Any], *arguments: Any) -> Any:
     tag = f"sparktf-{uuid.uuid4().hex}"
-    timer = threading.Timer(timeout, functools.partial(_spark.cancel, spark, tag))
-    timer.start()
+    late, ended = threading.Event(), threading.Event()
+
+    def watch() -> None:
+        """Again and again: `work` may start its next job only after the deadline."""
+        while not ended.wait(0.25 if late.is_set() else timeout):
+            late.set()
+            _spark.cancel(spark, tag)
+
+    threading.Thread(target=watch, daemon=True).start()
     try:
         with _spark.tagged(spark, tag):
             return work(*arguments)
     except Exception:
-        if timer.is_alive():
+        if not late.is_set():
             raise
-        raise ClusterError(f"No answer in {timeout:g} s: other jobs may hold the slots.") from None
+        fact = f"No answer in {timeout:g} s: other jobs may hold the slots."
+        raise ClusterError(f"{fact}\n{_WAIT}") from None
     finally:
-        timer.cancel()
+        ended.set()
 
 
 def _java() -> str:

@@ -48,7 +48,7 @@ def with_a_frozen_worker(k, model, data):
     worker, states = last_worker(), []
 
     def after(step, logs):
-        if step == 2:
+        if step == 20:
             worker.suspend()
         elif step == 92:
             states.append(worker.status())
