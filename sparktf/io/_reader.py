@@ -170,9 +170,8 @@ class Reader:
             for count, data in enumerate(loaded, 1):
                 window.append(_arrow.deserialize(data))
                 size, rows = size + len(data), rows + len(window[-1])
-                if (
-                    count == len(chosen) or size >= 1.5 * window_bytes
-                ):  # row_bytes is only an average
+                # A window may fill early, since row_bytes is only an average.
+                if count == len(chosen) or size >= 1.5 * window_bytes:
                     yield from _mixed(window, random.permutation(rows), CHUNK_BYTES * rows // size)
                     size = rows = 0
 

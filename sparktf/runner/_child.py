@@ -174,7 +174,7 @@ def main() -> None:
 
         from sparktf.runner import _roles
 
-        # Imports make a million objects that stay. Looking among them for garbage only takes time.
+        # What the imports made stays for good, so looking among it for garbage only takes time.
         gc.freeze()
         gc.enable()
         _roles.play(briefing, scratch, link)
