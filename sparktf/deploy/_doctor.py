@@ -20,7 +20,6 @@ from sparktf.io import _cache
 from sparktf.runner import _cluster
 
 OK, WARNING, FAILED = "ok", "warning", "FAILED"
-_WAIT = "Try again when they have ended, or raise the timeout."
 _PACK = "Install the driver's versions there, or send its environment along with `sparktf pack`."
 
 
@@ -91,8 +90,7 @@ def _checks(spark: SparkSession | None, num_slots: int | None, timeout: float) -
     try:
         found = _within(spark, timeout, _probe.ask, spark, tasks, allocation.status == OK)
     except Exception as error:
-        is_late = isinstance(error, ClusterError) and str(error).endswith(_WAIT)
-        yield Check("executors", FAILED, _spark.brief(error), _WAIT if is_late else _PACK)
+        yield _failed("executors", error, _PACK)
         return
     for name, facts in {f"executor {facts['name']}": facts for facts in found}.items():
         yield compare_versions(name, facts["versions"], own)
@@ -102,14 +100,18 @@ def _checks(spark: SparkSession | None, num_slots: int | None, timeout: float) -
 
 
 def _attempt(name: str, check: Callable[..., str | Check], *arguments: Any) -> Check:
-    """Our errors give the fact in their first line, and the remedy after it."""
     try:
         found = check(*arguments)
     except Exception as error:
-        text = str(error) if isinstance(error, SparkTFError) else _spark.brief(error)
-        fact, _, remedy = text.partition("\n")
-        return Check(name, FAILED, fact, remedy.replace("\n", " ") or "See docs/clusters.md.")
+        return _failed(name, error, "See docs/clusters.md.")
     return found if isinstance(found, Check) else Check(name, OK, found)
+
+
+def _failed(name: str, error: Exception, usual_remedy: str) -> Check:
+    """Our errors give the fact in their first line, and the remedy after it."""
+    text = str(error) if isinstance(error, SparkTFError) else _spark.brief(error)
+    fact, _, remedy = text.partition("\n")
+    return Check(name, FAILED, fact, remedy.replace("\n", " ") or usual_remedy)
 
 
 def _within(spark: SparkSession, timeout: float, work: Callable[..., Any], *arguments: Any) -> Any:
@@ -129,8 +131,10 @@ def _within(spark: SparkSession, timeout: float, work: Callable[..., Any], *argu
     except Exception:
         if not late.is_set():
             raise
-        fact = f"No answer in {timeout:g} s: other jobs may hold the slots."
-        raise ClusterError(f"{fact}\n{_WAIT}") from None
+        raise ClusterError(
+            f"No answer in {timeout:g} s: other jobs may hold the slots.\n"
+            "Try again when they have ended, or raise the timeout."
+        ) from None
     finally:
         ended.set()
 
