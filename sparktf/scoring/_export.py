@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import io
 import itertools
 import os
 import tempfile
@@ -146,8 +145,9 @@ def _export(flavour: str, model: Any, candidates: Iterable[Any]) -> Servable:
             "The model calls back into Python (tf.py_function or tf.numpy_function), so it cannot "
             "be sent to executors. Write that step with TensorFlow's operations, or in Spark."
         )
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        archive = importlib.import_module(flavour).export.ExportArchive()
+    keras = importlib.import_module(flavour)
+    with tempfile.TemporaryDirectory() as folder, _quietly(keras):
+        archive = keras.export.ExportArchive()
         if model.built:
             archive.track(model)
         archive.add_endpoint(_endpoint.OWN, function)
@@ -155,6 +155,18 @@ def _export(flavour: str, model: Any, candidates: Iterable[Any]) -> Servable:
         paths = filter(Path.is_file, Path(folder).rglob("*"))
         packed = _servable.pack({str(p.relative_to(folder)): p.read_bytes() for p in paths})
     return _endpoint.describe(packed, _endpoint.OWN)
+
+
+@contextlib.contextmanager
+def _quietly(keras: Any) -> Iterator[None]:
+    """Keras's switch is per thread. `sys.stdout` is not, so redirecting it loses others' output."""
+    was_on = keras.utils.is_interactive_logging_enabled()
+    keras.utils.disable_interactive_logging()
+    try:
+        yield
+    finally:
+        if was_on:
+            keras.utils.enable_interactive_logging()
 
 
 def _trace(model: Any, specs: Any) -> Any:

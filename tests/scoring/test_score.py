@@ -1,6 +1,7 @@
 import datetime
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -315,3 +316,19 @@ def test_a_tasks_gpu_is_found_among_the_visible_ones():
     assert _cache.gpu_position("MIG-b", ["MIG-a", "MIG-b"]) == 1
     with pytest.raises(sparktf.ClusterError, match="GPU-c"):
         _cache.gpu_position("GPU-c", ["GPU-a"])
+
+
+@both
+def test_exporting_is_quiet_and_leaves_other_threads_their_output(k, rows, capsys, monkeypatch):
+    kind = type(k.export.ExportArchive())
+    write_out = kind.write_out
+
+    def midway(*arguments, **options):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(print, "from another thread").result()
+        write_out(*arguments, **options)
+
+    monkeypatch.setattr(kind, "write_out", midway)
+    sparktf.score(rows, mlp(k), inputs="x", check_shapes=False)
+    assert capsys.readouterr().out == "from another thread\n"
+    assert k.utils.is_interactive_logging_enabled()
