@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import importlib
+import threading
 import types
 from typing import Any
 
 _PACKAGES = ("keras.", "tf_keras.")
+_swapping = threading.Lock()
 
 
 def is_own(kind: Any) -> bool:
@@ -20,20 +22,32 @@ def reduce(keras: Any, value: Any) -> tuple[Any, ...]:
 
 
 def reduce_layer(keras: Any, layer: Any) -> tuple[Any, ...]:
-    states = list(map(_state, layer._flatten_layers()))
-    # A config cannot hold a lambda's globals, so the user's activations travel in the state.
-    swapped = [
-        pair
-        for pair in zip(layer._flatten_layers(), states, strict=True)
-        if "activation" in pair[1]
-    ]
-    try:
-        for inner, _ in swapped:
-            inner.activation = keras.activations.linear
-        return _built, (reduce(keras, layer)[1], states)
-    finally:
-        for inner, state in swapped:
-            inner.activation = state["activation"]
+    """A config cannot hold a lambda's globals, so the user's activations travel in the state."""
+    with _swapping:
+        layers = list(layer._flatten_layers())
+        states = list(map(_state, layers))
+        swapped = {
+            at: state["activation"] for at, state in enumerate(states) if "activation" in state
+        }
+        try:
+            for at, activation in swapped.items():
+                layers[at].activation = _named(activation)
+            *made, custom = reduce(keras, layer)[1]
+        finally:
+            for at, activation in swapped.items():
+                layers[at].activation = activation
+    # Until the state is put back, a copy needs any function that keeps the shape.
+    custom["sparktf_activation"] = keras.activations.linear
+    return _built, ((*made, custom), states)
+
+
+def _named(activation: Any) -> Any:
+    """`activation` under a name that a config can hold. Other threads may call it meanwhile."""
+
+    def sparktf_activation(values: Any) -> Any:
+        return activation(values)
+
+    return sparktf_activation
 
 
 def _from_config(flavour: str, kind: Any, config: dict[str, Any], custom: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """A returned model computes what the trained one did, and can be trained on and saved."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import keras
 import numpy as np
@@ -111,3 +112,21 @@ def test_lookups_need_no_file(k, tmp_path):
     for one in (other, k.models.load_model(str(tmp_path / "m.keras"))):
         for name, want in model(words).items():
             np.testing.assert_allclose(one(words)[name], want)
+
+
+def test_a_model_is_itself_in_other_threads_while_it_is_copied(k, monkeypatch):
+    model = k.Sequential([k.Input([4]), k.layers.Dense(1, tripled := lambda x: x * 3)])
+    want, get_config, others = np.array(model(X)), k.layers.Dense.get_config, []
+
+    def midway(layer):
+        if not others:
+            others.extend([pool.submit(model, X), pool.submit(copy, model)])
+            wait(others, timeout=0.5)
+        return get_config(layer)
+
+    monkeypatch.setattr(k.layers.Dense, "get_config", midway)
+    with ThreadPoolExecutor(1) as pool:
+        first = copy(model)
+    for found in (first(X), others[0].result(), others[1].result()(X)):
+        np.testing.assert_allclose(found, want, atol=1e-6)
+    assert model.layers[0].activation is tripled
