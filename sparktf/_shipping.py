@@ -13,6 +13,7 @@ import site
 import sys
 import sysconfig
 import tempfile
+import threading
 import weakref
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -24,6 +25,7 @@ from sparktf import _spark
 
 _log = logging.getLogger("sparktf")
 _prepared: weakref.WeakSet[object] = weakref.WeakSet()
+_preparing = threading.Lock()  # Spark refuses a second file of the same name
 _MAX_PACKAGE_BYTES = 32 << 20
 _MAX_DATA_FILE_BYTES = 1 << 20
 
@@ -31,16 +33,17 @@ _MAX_DATA_FILE_BYTES = 1 << 20
 def prepare(spark: SparkSession) -> None:
     """Make `import sparktf` work in this session's Python workers."""
     owner = spark if _spark.is_connect(spark) else spark.sparkContext
-    if owner in _prepared:
-        return
-    _spark.use_own_python(spark)
-    archive = _own_archive()
-    if archive is not None:
-        if _spark.is_connect(spark):
-            spark.addArtifacts(archive, pyfile=True)
-        else:
-            spark.sparkContext.addPyFile(archive)
-    _prepared.add(owner)
+    with _preparing:
+        if owner in _prepared:
+            return
+        _spark.use_own_python(spark)
+        archive = _own_archive()
+        if archive is not None:
+            if _spark.is_connect(spark):
+                spark.addArtifacts(archive, pyfile=True)
+            else:
+                spark.sparkContext.addPyFile(archive)
+        _prepared.add(owner)
 
 
 @functools.cache

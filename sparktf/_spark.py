@@ -40,8 +40,8 @@ def require_java() -> str:
 
 
 def existing_session() -> SparkSession | None:
-    connect = sys.modules.get("pyspark.sql.connect.session")
-    for kind in ([connect.SparkSession] if connect else []) + [SparkSession]:
+    connect: Any = getattr(sys.modules.get("pyspark.sql.connect.session"), "SparkSession", None)
+    for kind in filter(None, (connect, SparkSession)):
         with contextlib.suppress(Exception):  # each version has its own error for "none"
             return kind.active()
     return None

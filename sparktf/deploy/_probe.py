@@ -84,18 +84,15 @@ def ask(spark: SparkSession, tasks: int, in_barrier: bool) -> list[dict[str, Any
         list(batches)
         yield pa.RecordBatch.from_pydict({"facts": [_facts(in_barrier)]})
 
-    module = sys.modules[__name__]
-    cloudpickle.register_pickle_by_value(module)
-    try:
-        if _spark.is_connect(spark):
-            rows = spark.range(0, tasks, 1, tasks)
-            stage = rows.mapInArrow(through_arrow, "facts string", barrier=in_barrier)
-            found = [row.facts for row in stage.collect()]
-        else:
-            _spark.use_own_python(spark)
-            items: Any = spark.sparkContext.parallelize(range(tasks), tasks)
-            items = items.barrier() if in_barrier else items
-            found = items.mapPartitions(lambda rows: [_facts(in_barrier) for _ in rows]).collect()
-    finally:
-        cloudpickle.unregister_pickle_by_value(module)
+    # This stays registered, since another thread may be asking too.
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    if _spark.is_connect(spark):
+        rows = spark.range(0, tasks, 1, tasks)
+        stage = rows.mapInArrow(through_arrow, "facts string", barrier=in_barrier)
+        found = [row.facts for row in stage.collect()]
+    else:
+        _spark.use_own_python(spark)
+        items: Any = spark.sparkContext.parallelize(range(tasks), tasks)
+        items = items.barrier() if in_barrier else items
+        found = items.mapPartitions(lambda rows: [_facts(in_barrier) for _ in rows]).collect()
     return [json.loads(text) for text in found]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,8 +20,9 @@ def origins(dataset: Any) -> list[Any]:
 
 
 def is_converter_dataset(value: object) -> bool:
-    tf = sys.modules.get("tensorflow")
-    return tf is not None and isinstance(value, tf.data.Dataset) and bool(origins(value))
+    # By name, since TensorFlow may be absent, or half imported by another thread.
+    is_dataset = any(kind.__name__ == "DatasetV2" for kind in type(value).__mro__)
+    return is_dataset and bool(origins(value))
 
 
 def is_share(value: object) -> bool:

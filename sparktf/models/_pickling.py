@@ -6,14 +6,18 @@ would not do: they need `get_config` on every class, and cannot build a subclass
 
 from __future__ import annotations
 
+import importlib
 import io
 import linecache
 import marshal
+import pickle
 import sys
 import types
 from typing import Any
 
 import cloudpickle
+
+_FRAMEWORKS = {"keras", "tf_keras", "tensorflow"}
 
 
 class Pickler(cloudpickle.CloudPickler):
@@ -22,7 +26,7 @@ class Pickler(cloudpickle.CloudPickler):
             return _code, (marshal.dumps(value), linecache.getlines(value.co_filename))
         if "tensorflow" in sys.modules and not isinstance(value, type):
             roots = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
-            if roots & {"keras", "tf_keras", "tensorflow"}:
+            if roots & _FRAMEWORKS:
                 from sparktf.models import _keras_objects, _tensorflow_objects
 
                 reduced = _keras_objects.reduce(value, roots) or _tensorflow_objects.reduce(value)
@@ -43,3 +47,18 @@ def dumps(value: object) -> bytes:
     buffer = io.BytesIO()
     Pickler(buffer).dump(value)
     return buffer.getvalue()
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        # Keras and TensorFlow import each other. Two threads that enter that circle at different
+        # points leave both half made, so we always enter at the top of TensorFlow.
+        root = module.partition(".")[0]
+        if root in _FRAMEWORKS or module.startswith("sparktf.models._keras"):
+            importlib.import_module("tensorflow")
+            importlib.import_module(root)
+        return super().find_class(module, name)
+
+
+def loads(data: bytes) -> Any:
+    return _Unpickler(io.BytesIO(data)).load()

@@ -20,6 +20,7 @@ from pyspark.sql import DataFrame, SparkSession
 from sparktf import _shipping, _spark, _storage
 from sparktf.errors import TrainingError
 from sparktf.io import _cache, _feed, make_spark_converter
+from sparktf.models import _pickling
 from sparktf.runner import _cluster, _environment, _launch, _tensorboard, _verdict
 from sparktf.runner._job import (
     EVALUATOR,
@@ -161,7 +162,7 @@ class Run:
         )
         while True:
             outcomes = self._attempt(replace(self._job, attempt=restarts))
-            evaluations += [pickle.loads(data) for o in outcomes for data in o.evaluations]
+            evaluations += [_pickling.loads(data) for o in outcomes for data in o.evaluations]
             failure = _verdict.first_cause(outcome.failure for outcome in outcomes)
             if failure is None or failure.kind == "evaluator":
                 break
@@ -208,7 +209,7 @@ def _check_signature(train_fn: Callable[..., Any], kwargs: Mapping[str, Any]) ->
 
 def _load_result(chief: Outcome) -> Any:
     try:
-        return pickle.loads(chief.result)
+        return _pickling.loads(chief.result)
     except Exception as error:
         raise TrainingError(
             f"Rank 0 returned a result that the driver cannot load: {error!r}\n"
