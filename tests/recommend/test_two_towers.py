@@ -1,4 +1,4 @@
-"""TensorFlow Recommenders and keras-rs under the runner."""
+"""TensorFlow Recommenders and keras-rs under the runners."""
 
 import numpy as np
 import pytest
@@ -26,7 +26,13 @@ def share_in_top(user_vectors, item_vectors, wanted, k):
     return np.mean((scores > own).sum(axis=1) < k)
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3])
+def runner(workers):
+    if workers == "servers":
+        return sparktf.ParameterServerRunner(num_workers=2, num_ps=1)
+    return sparktf.MirroredStrategyRunner(num_slots=workers)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3, "servers"])
 def test_tfrs_metrics_equal_numpy_and_its_models_return(spark, workers, tmp_path, monkeypatch):
     monkeypatch.setenv("TF_USE_LEGACY_KERAS", "1")
     df, table, users = pairs(spark)
@@ -72,7 +78,7 @@ def test_tfrs_metrics_equal_numpy_and_its_models_return(spark, workers, tmp_path
         tf.saved_model.save(index, str(tmp_path / "index"))
         return metrics, model.user, model.item, model
 
-    metrics, user, item, model = sparktf.MirroredStrategyRunner(num_slots=workers).run(train)
+    metrics, user, item, model = runner(workers).run(train)
     rows = df.toPandas()
     asking, offered = user(tf.constant(list(rows.user))).numpy(), item(tf.constant(names)).numpy()
     wanted = [names.index(name) for name in rows.item]
@@ -89,7 +95,8 @@ def test_tfrs_metrics_equal_numpy_and_its_models_return(spark, workers, tmp_path
         assert [row.best for row in scored.collect()] == want.tolist()
 
 
-def test_keras_rs_works_and_tfrs_under_keras_3_gets_the_remedy(spark, tmp_path):
+@pytest.mark.parametrize("workers", [2, "servers"])
+def test_keras_rs_from_a_dataframe_to_top_k(spark, workers):
     keras_rs = pytest.importorskip("keras_rs")
     df, table, users = pairs(spark)
     items = sparktf.build_vocabulary(df, "item")
@@ -129,10 +136,21 @@ def test_keras_rs_works_and_tfrs_under_keras_3_gets_the_remedy(spark, tmp_path):
         model = Model()
         model.compile(keras.optimizers.Adagrad(1.0))
         losses = model.fit(table.dataset(32, shuffle=True), epochs=30, verbose=0).history["loss"]
-        model.save_weights(tmp_path / "m.weights.h5")
-        assert losses[-1] < losses[0] - 0.05, losses
-        import tensorflow_recommenders  # noqa: F401
+        return model, losses
 
+    model, losses = runner(workers).run(train)
+    assert losses[-1] < losses[0] - 0.05, losses
+    asking, offered = (
+        sparktf.score(df.select(name).distinct().coalesce(1), tower, output="embedding").cache()
+        for name, tower in (("user", model.user), ("item", model.item))
+    )
+    top = sparktf.top_k(asking, offered, 3, query_id="user", candidate_id="item")
+    who, names = (sorted(row[0] for row in side.collect()) for side in (asking, offered))
+    search = keras_rs.layers.BruteForceRetrieval(model.item(tf.constant(names)), k=3)
+    want = np.array(names)[search(model.user(tf.constant(who)))[1]]
+    assert [row.item for row in top.sort("user", "rank").collect()] == want.ravel().tolist()
+
+
+def test_tfrs_under_keras_3_gets_the_remedy(spark):
     with pytest.raises(sparktf.TrainingError, match="TF_USE_LEGACY_KERAS=1 on the driver"):
-        sparktf.MirroredStrategyRunner(num_slots=2).run(train)
-    assert (tmp_path / "m.weights.h5").exists()
+        runner(1).run(lambda: __import__("tensorflow_recommenders"))

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import json
 import operator
@@ -6,6 +7,7 @@ import sys
 import time
 
 import numpy as np
+import psutil
 import pytest
 from pyspark import BarrierTaskContext
 
@@ -160,13 +162,9 @@ def test_settings_that_rule_a_run_out(settings, message):
     assert not sparktf.doctor(spark, num_slots=2)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("amount", "slots", "want"),
-    [("2", 3, [("GPU-a,GPU-b", None), ("GPU-a", None)]), ("0.5", 3, [("GPU-", "true")] * 3)],
-)
-def test_gpus_on_a_local_cluster(amount, slots, want, tmp_path):
-    script = tmp_path / "discover.sh"
+def with_two_gpus_an_executor(amount, folder):
+    """Spark schedules addresses, and never looks for the devices."""
+    script = folder / "discover.sh"
     script.write_text("""#!/bin/sh\necho '{"name": "gpu", "addresses": ["0", "1"]}'\n""")
     script.chmod(0o755)
     settings = {f"spark.{who}.resource.gpu.amount": "2" for who in ("worker", "executor", "driver")}
@@ -178,6 +176,34 @@ def test_gpus_on_a_local_cluster(amount, slots, want, tmp_path):
         "spark.executorEnv.CUDA_VISIBLE_DEVICES": "GPU-a,GPU-b",
     }
     session("local-cluster[2,2,1024]", settings)
+
+
+@pytest.mark.slow
+def test_of_the_roles_only_workers_see_a_gpu(tmp_path):
+    with_two_gpus_an_executor("1", tmp_path)
+    driver = os.getpid()
+
+    def look():
+        cluster, seen = json.loads(os.environ["TF_CONFIG"])["cluster"], set()
+        for process in psutil.Process(driver).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                env = process.environ()
+                config = json.loads(env.get("TF_CONFIG", "{}"))
+                if config.get("cluster") == cluster:
+                    seen.add((config["task"]["type"], env["CUDA_VISIBLE_DEVICES"][:4]))
+        return seen
+
+    seen = sparktf.ParameterServerRunner(num_workers=2, num_ps=1).run(look)
+    assert seen == {("chief", ""), ("ps", ""), ("worker", "GPU-")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("amount", "slots", "want"),
+    [("2", 3, [("GPU-a,GPU-b", None), ("GPU-a", None)]), ("0.5", 3, [("GPU-", "true")] * 3)],
+)
+def test_gpus_on_a_local_cluster(amount, slots, want, tmp_path):
+    with_two_gpus_an_executor(amount, tmp_path)
 
     def train():
         mine = [os.environ["CUDA_VISIBLE_DEVICES"], os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH")]

@@ -115,12 +115,17 @@ def check(flavour, devices, names, name):
     ranks, _ = distributed(flavour, devices, names)
     assert isinstance(ranks, list), str(ranks)
     want = reference(flavour, len(devices), name)[flavour, name]
-    for result in (want, *(rank[flavour, name] for rank in ranks)):
+    compare([rank[flavour, name] for rank in ranks], want)
+
+
+def compare(ranks, want):
+    """A case that raised has left its traceback in place of a result."""
+    for result in (want, *ranks):
         if isinstance(result, str):
             pytest.fail(result[-3000:], pytrace=False)
-    assert_same(ranks[0][flavour, name], want, 1e-4)
+    assert_same(ranks[0], want, 1e-4)
     for rank in ranks[1:]:
-        assert_same(rank[flavour, name], ranks[0][flavour, name], 0)
+        assert_same(rank, ranks[0], 0)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -163,7 +168,4 @@ def test_several_replicas_in_a_worker_unevenly(flavour, name):
 @pytest.mark.parametrize("name", ON_SERVERS)
 @pytest.mark.parametrize("flavour", FLAVOURS)
 def test_one_worker_under_parameter_servers(flavour, name):
-    found = on_servers()[flavour, name]
-    if isinstance(found, str):
-        pytest.fail(found[-3000:], pytrace=False)
-    assert_same(found, reference(flavour, 1, name)[flavour, name], 1e-4)
+    compare([on_servers()[flavour, name]], reference(flavour, 1, name)[flavour, name])
