@@ -59,15 +59,23 @@ _TRANSIENT = frozenset(
         "_parent_path",
     ]
 )
-_CARRIED: tuple[str, ...] = (
+# Base-class attributes that building, calling or the user's constructor sets.
+_CARRIED = (
     "_build_shapes_dict",
     "_build_input_shape",
+    "_called",
     "_auto_config",
     "_auto_get_config",
+    "_saved_model_inputs_spec",
+    "_saved_model_arg_spec",
+    "_supports_masking",
+    "_activity_regularizer",
+    "activity_regularizer",
+    "_input_spec",
+    "_convert_input_args",
+    "_allow_non_tensor_positional_args",
+    "_callable_losses",
 )
-_CARRIED += ("_saved_model_inputs_spec", "_saved_model_args_spec", "_saved_model_kwargs_spec")
-_CARRIED += ("_supports_masking", "_activity_regularizer", "activity_regularizer", "_input_spec")
-_CARRIED += ("_convert_input_args", "_allow_non_tensor_positional_args", "_callable_losses")
 
 
 def reduce(value: Any, roots: set[str]) -> Reduced | None:

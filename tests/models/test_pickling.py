@@ -95,6 +95,15 @@ def test_a_copy_predicts_and_trains_on_alike(k, build):
     np.testing.assert_allclose(other(X), model(X), atol=1e-4)
 
 
+@pytest.mark.parametrize("build", [images, shared_and_nested, own_classes])
+def test_a_copy_exports_without_being_called_first(k, build, tmp_path):
+    model = build(k)
+    want = model(X)
+    copy(model).export(str(tmp_path))
+    loaded = tf.saved_model.load(tmp_path)
+    np.testing.assert_allclose(loaded.serve(X), want, atol=1e-6)
+
+
 def test_lookups_need_no_file(k, tmp_path):
     (tmp_path / "words").write_text("a\nb\n")
     adapted, text = k.layers.StringLookup(), k.layers.TextVectorization(output_mode="tf_idf")
