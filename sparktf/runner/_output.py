@@ -20,7 +20,8 @@ _NOISE = re.compile(
     r"[IW]\d{4} [\d:.]+ +\d+ \S+:\d+\]|[\d-]{10} [\d:.]+: [IW] |INFO:tensorflow:"
     r"|WARNING: All log messages before absl|To enable the following instructions"
     r"|=== Source Location Trace|external/xla/\S+:\d+$"
-    r"|(E\d{4} |[\d-]{10} [\d:.]+: E ).*(cuInit|Unable to register cu\w+ factory)"
+    r"|(E\d{4} |[\d-]{10} [\d:.]+: E ).*(cuInit|Unable to register cu\w+ factory"
+    r"|Releasing a multi-device component handle)"
 )
 _LONGEST_LINE = 1 << 16
 

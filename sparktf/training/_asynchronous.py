@@ -16,7 +16,7 @@ from tensorflow.python.eager import context, executor
 
 from sparktf import _context
 from sparktf.errors import SparkTFError
-from sparktf.training import _batches, _exchange, _replica, _tensorflow
+from sparktf.training import _batches, _captured_datasets, _exchange, _replica, _tensorflow
 from sparktf.training._collectives import Workers
 from sparktf.training._inputs import Input
 from sparktf.training._keras import Keras3
@@ -156,6 +156,8 @@ class Steps:
         dispatch = coordinator_context.with_dispatch_context(
             types.SimpleNamespace(worker_index=worker)
         )
+        if not self._training:
+            _captured_datasets.hold_for_this_thread()
         try:
             with context.executor_scope(own), dispatch, tf.device(device):
                 while (cursor := self._cursor(worker, device)) and self._may_step():

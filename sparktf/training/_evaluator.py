@@ -31,7 +31,7 @@ class Checkpoint:
             for lines in (self._model, _checkpoints.describe(keras, model))
         )
         remedy = "Build the same model as in train_fn, with an Input or by calling it once."
-        _checkpoints.require_same(saved, found, f"That of step {self.step}", remedy)
+        _checkpoints.require_same(saved, found, f"The file of step {self.step}", remedy)
         _checkpoints.restore(keras.weights(model), self._weights, "weights")
         _checkpoints.refresh(keras, model)
         return model

@@ -16,7 +16,15 @@ import wrapt
 
 from sparktf.io import _pipeline
 from sparktf.models import _pickling
-from sparktf.training import _all_rows, _batches, _keras, _lookups, _saving, _tensorflow
+from sparktf.training import (
+    _all_rows,
+    _batches,
+    _keras,
+    _lookups,
+    _recommenders,
+    _saving,
+    _tensorflow,
+)
 from sparktf.training._checkpoints import Checkpoints
 from sparktf.training._loops import Loops
 from sparktf.training._patching import unexpected, wrap
@@ -55,6 +63,7 @@ def install(run: Run) -> None:
     _save_privately(tf.saved_model, "save", "export_dir", run.scratch)
     for name in ("keras", "tf_keras"):  # whichever the user imports, whenever
         wrapt.register_post_import_hook(functools.partial(_install_keras, run), name)
+    wrapt.register_post_import_hook(_recommenders.install, "tensorflow_recommenders")
 
 
 def _arguments(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> inspect.BoundArguments:

@@ -11,7 +11,7 @@ import wrapt
 from tensorflow.python.distribute import distribute_lib, mirrored_run, ps_values, sharded_variable
 
 from sparktf import _context
-from sparktf.training import _replica
+from sparktf.training import _captured_datasets, _replica
 from sparktf.training._patching import find, wrap
 
 # A smaller table costs more in calls to further servers than it saves.
@@ -40,6 +40,7 @@ def connect() -> Any:
 
     _add_atomically()
     _merge_in_place()
+    _captured_datasets.install()
     wrapt.register_post_import_hook(_partition_tf_keras, "tf_keras")
     wrapt.register_post_import_hook(functools.partial(_partition_keras, by_size), "keras")
     return tf.distribute.ParameterServerStrategy(resolver, partition)

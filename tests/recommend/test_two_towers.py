@@ -37,6 +37,8 @@ def test_tfrs_metrics_equal_numpy_and_its_models_return(spark, workers, tmp_path
     monkeypatch.setenv("TF_USE_LEGACY_KERAS", "1")
     df, table, users = pairs(spark)
     names = [f"i{at}" for at in range(ITEMS)]
+    offers = spark.range(0, ITEMS, 1, 1).selectExpr("concat('i', id) item")
+    offers = sparktf.make_spark_converter(offers)
 
     def train():
         import tensorflow_recommenders as tfrs
@@ -54,8 +56,10 @@ def test_tfrs_metrics_equal_numpy_and_its_models_return(spark, workers, tmp_path
                     .batch(8)
                     .map(lambda n: (n, self.item(n)))
                 )
-                self.retrieval = tfrs.tasks.Retrieval(
-                    metrics=tfrs.metrics.FactorizedTopK(candidates, ks=[5])
+                unnamed = offers.dataset(7, features="item", shard=(0, 1)).map(self.item)
+                self.retrieval, self.by_place = (
+                    tfrs.tasks.Retrieval(metrics=tfrs.metrics.FactorizedTopK(some, [5], name))
+                    for some, name in ((candidates, "factorized_top_k"), (unnamed, "by_place"))
                 )
                 self.ranking = tfrs.tasks.Ranking(
                     k.losses.MeanSquaredError(), [k.metrics.RootMeanSquaredError()]
@@ -64,6 +68,8 @@ def test_tfrs_metrics_equal_numpy_and_its_models_return(spark, workers, tmp_path
             def compute_loss(self, row, training=False):
                 user, item = self.user(row["user"]), self.item(row["item"])
                 ranked = self.ranking(row["stars"], tf.reduce_sum(user * item, axis=1))
+                place = tf.cast(self.item.layers[0](row["item"]) - 1, tf.int32)
+                self.by_place(user, item, candidate_ids=place)
                 return ranked + self.retrieval(
                     user, item, candidate_ids=row["item"], compute_metrics=not training
                 )
@@ -72,8 +78,16 @@ def test_tfrs_metrics_equal_numpy_and_its_models_return(spark, workers, tmp_path
         model.compile(k.optimizers.Adagrad(0.3))
         model.fit(table.dataset(16, shuffle=True), epochs=2, verbose=0)
         metrics = model.evaluate(table.dataset(16), verbose=0, return_dict=True)
+        model.optimizer.learning_rate = 0.0  # the same traced step, on what are now other weights
+        metrics["still"] = model.fit(table.dataset(16), verbose=0).history
         index = tfrs.layers.factorized_top_k.BruteForce(model.user, k=3)
-        index.index(model.item(tf.constant(names)), tf.constant(names))
+        if workers in (2, 3):
+            with pytest.raises(sparktf.DataError, match=r"shard=\(0, 1\)"):
+                index.index_from_dataset(offers.dataset(8, features="item").map(model.item))
+            with pytest.raises(sparktf.DataError, match=r"shard=\(0, 1\)"):
+                tfrs.metrics.FactorizedTopK(offers.dataset(8, features="item").map(model.item))
+        every = offers.dataset(8, features="item", shard=(0, 1))
+        index.index_from_dataset(every.map(lambda name: (name, model.item(name))))
         index(tf.constant(["u0"]))
         tf.saved_model.save(index, str(tmp_path / "index"))
         return metrics, model.user, model.item, model
@@ -84,10 +98,12 @@ def test_tfrs_metrics_equal_numpy_and_its_models_return(spark, workers, tmp_path
     wanted = [names.index(name) for name in rows.item]
     top = metrics["factorized_top_k/top_5_categorical_accuracy"]
     assert top == pytest.approx(share_in_top(asking, offered, wanted, 5), abs=1e-6) and top > 0.2
+    assert metrics["by_place/top_5_categorical_accuracy"] == top
+    assert metrics["still"]["by_place/top_5_categorical_accuracy"] == [pytest.approx(top)]
     error = np.sqrt(np.mean(((asking * offered[wanted]).sum(axis=1) - rows.stars) ** 2))
     assert metrics["root_mean_squared_error"] == pytest.approx(error, abs=1e-4)
     assert model.user is user
-    if workers == 2:
+    if workers in (2, "servers"):
         scored = sparktf.score(
             df.coalesce(1), tmp_path / "index", inputs="user", output={"output_2": "best"}
         )

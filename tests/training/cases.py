@@ -284,6 +284,23 @@ def custom_train_step(k, env):
 
 
 @case
+def a_step_reads_a_dataset_that_follows_the_weights(k, env):
+    model, lists = mlp(k), tf.RaggedTensor.from_tensor(IDS[:5], padding=0)
+    offers = batches({"x": X[:5], "ids": lists}, size=2).map(
+        lambda row: (model.layers[0](row["x"]), row["ids"])
+    )
+
+    def add(total, offer):
+        return total + tf.reduce_mean(offer[0]) * tf.cast(tf.size(offer[1]), tf.float32)
+
+    def loss(y, p):
+        return tf.reduce_mean((y - p + 0.1 * tf.stop_gradient(offers.reduce(0.0, add))) ** 2, -1)
+
+    valid = batches(X[:23], Y[:23], size=7)
+    return train(model, None, k.optimizers.SGD(0.5), loss, {"validation_data": valid}, valid)
+
+
+@case
 def custom_loop(k, env):
     strategy, model = tf.distribute.get_strategy(), seeded(mlp(k))
     optimizer, error = k.optimizers.Adam(0.1, global_clipnorm=0.05), k.metrics.MeanAbsoluteError()

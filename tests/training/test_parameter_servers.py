@@ -99,6 +99,10 @@ def checks(k, table, frame, folder):
         )
     except sparktf.DataError as error:
         found["generator"] = str(error)
+    endless, other = tf.data.Dataset.range(3).repeat(), build(k)
+    other.compile(loss=lambda y, p: p * endless.take(2).reduce(0.0, lambda total, _: total + 1))
+    with pytest.raises(Exception, match="Remove its repeat"):  # Keras wraps a step's errors
+        other.evaluate(batches(table), verbose=0)
     return {**found, "model": model}
 
 
