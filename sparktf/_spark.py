@@ -179,6 +179,14 @@ def as_rows(df: DataFrame) -> DataFrame:
     return df
 
 
+def by_row(value: Column) -> Column:
+    """`value` as an expression that Spark cannot simplify, for a UDF that has no `as_rows`.
+
+    That spares the argument, though not the other columns, Spark 4.3's slower columnar input.
+    """
+    return F.element_at(F.array(value), 1)
+
+
 def literal_path(url: str) -> str:
     """`url` for Spark's readers, which take it for a pattern."""
     return re.sub(r"([*?\[\]{}\\])", r"\\\1", url)

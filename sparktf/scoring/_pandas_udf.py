@@ -59,9 +59,15 @@ def predict_udf(
     def call(*columns: Any) -> Column:
         given = [F.col(column) if isinstance(column, str) else column for column in columns]
         feeds = _feeding.by_position(predictor.model, len(given))
-        for at in {at for feed in feeds if _takes_integers(feed) for at in feed.columns}:
-            given[at] = _exact(given[at])
-        result = udf(*given)
+        exact = {at for feed in feeds if _takes_integers(feed) for at in feed.columns}
+        arrays = {f.columns[0] for f in feeds if f.input.dims and len(f.columns) == 1}
+        are_names = all(isinstance(column, str) and column.isidentifier() for column in columns)
+        if arrays and are_names and not exact:
+            given = [_spark.by_row(c) if at in arrays else c for at, c in enumerate(given)]
+            # Under the cast, this is only the name that Spark would have given the column.
+            result = udf(*given).alias(f"predict({', '.join(columns)})").cast(kind)
+        else:
+            result = udf(*(_exact(c) if at in exact else c for at, c in enumerate(given)))
         if servable.is_named:  # pandas has no null struct, only a struct of nulls
             present = [result[name].isNotNull() for name, _ in servable.outputs]
             result = F.when(functools.reduce(lambda a, b: a | b, present), result)
@@ -111,7 +117,7 @@ def _to_arrow(column: Any, is_map: bool = False) -> pa.Array:
     if isinstance(first, np.ndarray) and first.dtype.kind == "f" and not column.hasnans:
         rows = column.to_numpy()
         values = np.concatenate(rows)  # several times faster than Arrow's conversion
-        if not np.isnan(values).any():
+        if not _has_nan(values):
             edges = _arrow.offsets(np.fromiter(map(len, rows), np.int64, len(rows)))
             return pa.LargeListArray.from_arrays(edges, values)
     elif hasattr(first, "toArray"):
@@ -160,4 +166,13 @@ def _require_unrounded(array: pa.Array, fields: Sequence[str]) -> None:
 def _to_pandas(array: pa.Array) -> Any:
     if pa.types.is_integer(array.type) or pa.types.is_floating(array.type):
         return pd.Series(pd.arrays.ArrowExtensionArray(array))
-    return array.to_pandas()
+    rows = array.to_pandas()
+    # Spark converts Python's floats faster than NumPy's, but takes their NaN for a null.
+    is_floats = pa.types.is_list(array.type) and pa.types.is_floating(array.type.value_type)
+    if is_floats and not _has_nan(_arrow.to_numpy(array.flatten())):
+        return rows.map(np.ndarray.tolist, na_action="ignore")
+    return rows
+
+
+def _has_nan(values: Any) -> bool:
+    return bool(np.isnan(values.min(initial=0)))

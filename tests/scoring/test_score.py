@@ -332,3 +332,24 @@ def test_exporting_is_quiet_and_leaves_other_threads_their_output(k, rows, capsy
     sparktf.score(rows, mlp(k), inputs="x", check_shapes=False)
     assert capsys.readouterr().out == "from another thread\n"
     assert k.utils.is_interactive_logging_enabled()
+
+
+@pytest.mark.end_to_end
+def test_a_udf_on_a_named_array_is_the_udf_on_its_column(spark, tmp_path):
+    """A name takes a faster way through Spark."""
+    given = keras.Input([None])
+    udf = sparktf.predict_udf(keras.Model(given, given * 3 - given))
+    arrays = [[0.5, 2.0], [2.0**-100], [], None, [1.0, None]]
+    spark.createDataFrame(list(enumerate(arrays)), "id int, x array<float>").write.parquet(
+        str(tmp_path / "rows")
+    )
+    df = spark.read.parquet(str(tmp_path / "rows")).coalesce(1)
+    for wrapped in (lambda column: column, F.struct):
+        by_name, by_column = (df.select(wrapped(udf(x))).schema for x in ("x", F.col("x")))
+        assert wrapped is F.struct or by_name == by_column
+        assert by_name[0].dataType == by_column[0].dataType
+    want = [(np.float32(row) * 2).tolist() for row in arrays[:3]] + [None, None]
+    for x in ("x", F.col("x")):
+        assert values(df.withColumn("prediction", udf(x))) == want
+    endless = spark.createDataFrame([([float("inf"), 1.0],)], "x array<float>")
+    np.testing.assert_equal(endless.select(udf("x")).first()[0], [np.nan, 2.0])
