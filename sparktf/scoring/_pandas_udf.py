@@ -167,10 +167,11 @@ def _to_pandas(array: pa.Array) -> Any:
     if pa.types.is_integer(array.type) or pa.types.is_floating(array.type):
         return pd.Series(pd.arrays.ArrowExtensionArray(array))
     rows = array.to_pandas()
-    # Spark converts Python's floats faster than NumPy's, but takes their NaN for a null.
+    # Spark converts Python's floats faster than NumPy's, but takes their NaN for a null. Lists
+    # would lose the gain, by making the garbage collector go over TensorFlow's objects more often.
     is_floats = pa.types.is_list(array.type) and pa.types.is_floating(array.type.value_type)
     if is_floats and not _has_nan(_arrow.to_numpy(array.flatten())):
-        return rows.map(np.ndarray.tolist, na_action="ignore")
+        return rows.map(lambda row: tuple(row.tolist()), na_action="ignore")
     return rows
 
 
