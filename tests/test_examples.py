@@ -47,7 +47,6 @@ def test_recommender(data, tmp_path):
     assert pd.read_parquet(tmp_path / "top").groupby("userId").size().tolist() == [100] * 610
 
 
-@pytest.mark.end_to_end
 def test_the_readmes_code(tmp_path):
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     (tmp_path / "readme.py").write_text(code)

@@ -6,7 +6,6 @@ import tensorflow as tf
 
 from sparktf import DataError, make_spark_converter, read_tfrecords, to_dataframe, write_tfrecords
 
-pytestmark = pytest.mark.end_to_end
 SCHEMA = "id long, `a.b` float, s string, raw binary, ns array<long>, steps array<array<float>>"
 ROWS = [
     (-(2**63), 0.5, "日本", b"\xff", [1, -1, 2**62 + 1], [[1.0, 2.0], []]),

@@ -16,8 +16,6 @@ from sparktf import DataError, make_spark_converter
 from sparktf.io import _parquet
 from tests.io.rows import columns
 
-pytestmark = pytest.mark.end_to_end
-
 
 def write_ids(folder, sizes, group_rows=None):
     start = 0

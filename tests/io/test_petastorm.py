@@ -9,7 +9,6 @@ from pyspark.ml.linalg import Vectors
 from sparktf import DataError, SparkDatasetConverter, SparkTFError, make_spark_converter
 from tests.io.rows import columns
 
-pytestmark = pytest.mark.end_to_end
 HAS_PETASTORM = importlib.util.find_spec("petastorm") is not None
 needs_petastorm = pytest.mark.skipif(not HAS_PETASTORM, reason="petastorm runs on emr7 only")
 

@@ -12,8 +12,6 @@ from pyspark.sql import types as T
 from sparktf import DataError, make_spark_converter
 from tests.io.rows import columns
 
-pytestmark = pytest.mark.end_to_end
-
 SCALARS = [
     (T.BooleanType(), lambda r: r.random() < 0.5, False),
     (T.ByteType(), lambda r: r.randint(-128, 127), -1),

@@ -79,7 +79,6 @@ def test_an_estimator_saves_and_refuses_mistakes(tmp_path):
         KerasModel.load(str(tmp_path / "e"))
 
 
-@pytest.mark.end_to_end
 def test_format_1_opens_and_a_later_one_is_refused(tmp_path):
     """The stored model computes 2a + 3b + 1."""
     spark = session("local[1]")

@@ -117,10 +117,16 @@ def test_lookups_need_no_file(k, tmp_path):
     data, words = _pickling.dumps(model), tf.constant([["a"], ["b"], ["c"]])
     (tmp_path / "words").unlink()
     other = pickle.loads(data)
-    other.save(str(tmp_path / "m.keras"))
-    for one in (other, k.models.load_model(str(tmp_path / "m.keras"))):
+
+    def check(one):
         for name, want in model(words).items():
             np.testing.assert_allclose(one(words)[name], want)
+
+    check(other)
+    other.save(str(tmp_path / "m.keras"))
+    if k.__version__.startswith("3.12."):
+        pytest.xfail("This Keras cannot load tf_idf weights from any .keras file.")
+    check(k.models.load_model(str(tmp_path / "m.keras")))
 
 
 def test_a_model_is_itself_in_other_threads_while_it_is_copied(k, monkeypatch):

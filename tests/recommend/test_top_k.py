@@ -73,7 +73,6 @@ def test_the_approximate_search_has_high_recall_and_full_lists(spread):
     assert len(found & want) >= 0.95 * len(want)
 
 
-@pytest.mark.end_to_end
 @pytest.mark.parametrize("options", [{}, {"block_bytes": 700, "approximate": True}])
 def test_dataframes_with_exclusions_whole_and_in_blocks(spark, options):
     random = np.random.RandomState(1)

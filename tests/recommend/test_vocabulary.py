@@ -30,7 +30,6 @@ def column(df, name):
     return [row[name] for row in df.orderBy("n").collect()]
 
 
-@pytest.mark.end_to_end
 @pytest.mark.parametrize(("pool", "kind"), [(TEXTS, "string"), (NUMBERS, "long")])
 def test_spark_layers_files_and_pickles_agree_with_a_counter(spark, pool, kind, tmp_path):
     random = np.random.RandomState(0)

@@ -18,7 +18,6 @@ Runner = sparktf.MirroredStrategyRunner
 SECRET = "correct horse battery"
 
 
-@pytest.mark.end_to_end
 def test_a_distributor_program_with_dataframes_and_a_model_of_its_own(
     spark, tmp_path, monkeypatch, capfd
 ):
@@ -96,7 +95,6 @@ def test_a_distributor_program_with_dataframes_and_a_model_of_its_own(
     assert any("sparktf: epoch" in str(jobs.apply(at).description()) for at in range(jobs.size()))
 
 
-@pytest.mark.end_to_end
 def test_one_ranks_exception_ends_all_and_is_not_retried(spark, caplog):
     def inner():
         raise KeyError("no such thing")

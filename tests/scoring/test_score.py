@@ -52,7 +52,6 @@ def export(path, function, *specs):
     return path
 
 
-@pytest.mark.end_to_end
 @both
 def test_every_form_of_a_model_gives_predicts_values(k, rows, tmp_path):
     model = mlp(k)
@@ -69,7 +68,6 @@ def test_every_form_of_a_model_gives_predicts_values(k, rows, tmp_path):
         close(found, model.predict(X, verbose=0))
 
 
-@pytest.mark.end_to_end
 def test_scalars_vectors_nulls_and_fill(spark):
     model, names = mlp(keras, 1), ["a b", "c.d", "e`f", "select"]
     data = [(i, *x, Vectors.sparse(4, dict(enumerate(x)))) for i, x in enumerate(X.tolist())]
@@ -104,7 +102,8 @@ def test_arrays_straight_from_files_keep_their_rows_order_and_pruning(spark, ans
     assert tuple(first) == (0, None, None, 1, None)
     close([row.prediction for row in others], model(X))
     plan = scored._jdf.queryExecution().executedPlan().toString()
-    assert "PartitionFilters: [isnotnull(day" in plan
+    # Without Arrow UDFs, Spark cannot move a filter ahead of the model.
+    assert ("PartitionFilters: [isnotnull(day" in plan) == hasattr(F, "arrow_udf")
     assert "ColumnarToRow" in plan.splitlines()[-2]
 
 
@@ -131,7 +130,6 @@ def test_several_inputs_and_outputs_strings_and_images(k, spark):
     assert last.out1 is last.b_out2 is last.u is None
 
 
-@pytest.mark.end_to_end
 def test_large_ids_dates_and_times_beside_nulls(spark, tmp_path):
     same = export(tmp_path / "one", lambda v: v, tf.TensorSpec([None], tf.int64))
     pair = export(tmp_path / "two", lambda v: v[:, 0], tf.TensorSpec([None, 2], tf.int64))
@@ -258,7 +256,6 @@ def test_the_cache_drops_the_model_used_least_recently(tmp_path):
     assert "".join(loaded) == "abcdeb"
 
 
-@pytest.mark.end_to_end
 def test_structured_streaming(spark, rows, tmp_path):
     model = mlp(keras)
     rows.write.parquet(str(tmp_path / "in"))
@@ -334,7 +331,6 @@ def test_exporting_is_quiet_and_leaves_other_threads_their_output(k, rows, capsy
     assert k.utils.is_interactive_logging_enabled()
 
 
-@pytest.mark.end_to_end
 def test_a_udf_on_a_named_array_is_the_udf_on_its_column(spark, tmp_path):
     """A name takes a faster way through Spark."""
     given = keras.Input([None])

@@ -387,6 +387,8 @@ def stopping_between_batches(k, env):
     count = k.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: seen.append(batch))
     model = mlp(k)
     found = train(model, fit={"callbacks": [Stop()]})
+    if env.rank is None:  # Keras 3.12 would average this batch with fit's; a runner must not
+        model.reset_metrics()
     found["one batch"] = model.train_on_batch(X[:5], Y[:5])
     model.fit(
         batches(poisoned, Y), epochs=3, verbose=0, callbacks=[k.callbacks.TerminateOnNaN(), count]
