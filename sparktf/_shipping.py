@@ -78,7 +78,7 @@ def user_modules() -> bytes:
         for path in Path(script).resolve().parent.iterdir():
             if path.suffix == ".py" or os.path.isfile(path / "__init__.py"):
                 roots[path.stem] = [path]
-    for name, module in list(sys.modules.items()):
+    for name, module in sys.modules.copy().items():  # other threads may be importing
         if "." not in name and name != "__main__":
             found = getattr(module, "__dict__", {})
             places = found.get("__path__") or [found.get("__file__")]
