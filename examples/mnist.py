@@ -59,7 +59,7 @@ def main(folder, lake):
     model = sparktf.MirroredStrategyRunner(num_slots=8).run(fit)
 
     scored = sparktf.score(test_df, model, inputs="pixels").drop("pixels").cache()
-    guess = F.array_position("prediction", F.array_max("prediction")) - 1
+    guess = F.expr("array_position(prediction, array_max(prediction)) - 1")
     print("Test accuracy:", scored.agg(F.avg((guess == F.col("digit")).cast("int"))).first()[0])
     in_spark = np.array([row.prediction for row in scored.orderBy("id").collect()])
     print(

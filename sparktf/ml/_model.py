@@ -77,10 +77,12 @@ class KerasModel(Model, ModelParams, MLReadable[Any], MLWritable):
             positive = 1 / (1 + F.exp(-output)) if is_logit else output
             probability = F.array(1 - positive, positive)
             raw = F.array(-output, output) if is_logit else probability
+        # Spark 3.5's F.array_position takes no column as the value.
+        place = F.call_function("array_position", raw, F.array_max(raw))
         columns = {
             self.rawPredictionCol: array_to_vector(raw),
             self.probabilityCol: array_to_vector(probability),
-            self.predictionCol: (F.array_position(raw, F.array_max(raw)) - 1).cast("double"),
+            self.predictionCol: (place - 1).cast("double"),
         }
         return {self.getOrDefault(p): F.when(output.isNotNull(), c) for p, c in columns.items()}
 
