@@ -154,6 +154,7 @@ class _Deadline:
     def watching(self) -> Iterator[_Deadline]:
         spark = self._spark
         with contextlib.ExitStack() as undo:
+            undo.enter_context(_spark.interruptible())
             undo.enter_context(_spark.tagged(spark, self._tag))
             if _spark.is_connect(spark):
                 if hasattr(type(spark), "registerProgressHandler"):

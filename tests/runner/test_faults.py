@@ -239,8 +239,10 @@ def test_interruption(spark, tmp_path, how):
     kind, message = (
         (KeyboardInterrupt, None) if how == "Ctrl-C" else (sparktf.TrainingError, "cancelled")
     )
+    handler = signal.getsignal(signal.SIGINT)
     with pytest.raises(kind, match=message):
         Runner(num_slots=1, use_custom_strategy=True, max_restarts=2).run(train)
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_two_runners_at_once_and_one_that_finds_no_room(spark, tmp_path):
