@@ -304,6 +304,8 @@ def a_step_reads_a_dataset_that_follows_the_weights(k, env):
 def custom_loop(k, env):
     strategy, model = tf.distribute.get_strategy(), seeded(mlp(k))
     optimizer, error = k.optimizers.Adam(0.1, global_clipnorm=0.05), k.metrics.MeanAbsoluteError()
+    if k.__version__.startswith("3.12."):  # it cannot do so in a step on several replicas
+        optimizer.build(model.trainable_weights)
 
     def step(x, y):
         with tf.GradientTape() as tape:
