@@ -122,6 +122,31 @@ def tagged(spark: SparkSession, tag: str) -> Iterator[None]:
             remove(tag)
 
 
+def has_running_tasks(spark: SparkSession, tag: str) -> bool:
+    """Classic Spark only."""
+    context = spark.sparkContext
+    tracker = context.statusTracker()
+    ids = context._jsc.sc().statusTracker().getJobIdsForTag(tag)
+    jobs = [job for job in map(tracker.getJobInfo, ids) if job]
+    stages = [tracker.getStageInfo(stage) for job in jobs for stage in job.stageIds]
+    return any(stage and stage.numActiveTasks for stage in stages)
+
+
+@contextlib.contextmanager
+def local_property(spark: SparkSession, key: str, value: str) -> Iterator[None]:
+    """Set a property of this thread's jobs. Spark Connect has none."""
+    if is_connect(spark):
+        yield
+        return
+    context = spark.sparkContext
+    before: Any = context.getLocalProperty(key)
+    context.setLocalProperty(key, value)
+    try:
+        yield
+    finally:
+        context.setLocalProperty(key, before)
+
+
 def cancel(spark: SparkSession, tag: str) -> None:
     if is_connect(spark):
         spark.interruptTag(tag)

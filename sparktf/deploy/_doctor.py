@@ -21,6 +21,8 @@ from sparktf.runner import _cluster
 
 OK, WARNING, FAILED = "ok", "warning", "FAILED"
 _PACK = "Install the driver's versions there, or send its environment along with `sparktf pack`."
+_OPEN_PORTS = "Open all TCP ports between the executors."
+_INTERRUPT = "spark.job.interruptOnCancel"
 
 
 @dataclass(frozen=True)
@@ -116,21 +118,30 @@ def _failed(name: str, error: Exception, usual_remedy: str) -> Check:
 
 def _within(spark: SparkSession, timeout: float, work: Callable[..., Any], *arguments: Any) -> Any:
     tag = f"sparktf-{uuid.uuid4().hex}"
-    late, ended = threading.Event(), threading.Event()
+    late, stuck, ended = threading.Event(), threading.Event(), threading.Event()
 
     def watch() -> None:
         """Again and again: `work` may start its next job only after the deadline."""
         while not ended.wait(0.25 if late.is_set() else timeout):
+            can_tell = not (late.is_set() or _spark.is_connect(spark))
+            if can_tell and _spark.has_running_tasks(spark, tag):
+                stuck.set()
             late.set()
             _spark.cancel(spark, tag)
 
     threading.Thread(target=watch, daemon=True).start()
     try:
-        with _spark.tagged(spark, tag):
+        # A task that waits for a connection would otherwise keep its slot for minutes.
+        with _spark.tagged(spark, tag), _spark.local_property(spark, _INTERRUPT, "true"):
             return work(*arguments)
     except Exception:
         if not late.is_set():
             raise
+        if stuck.is_set():  # an executor may fetch its task from another one
+            raise ClusterError(
+                f"Tasks started, and gave no answer in {timeout:g} s.\n"
+                f"{_OPEN_PORTS} If they are open, raise the timeout."
+            ) from None
         raise ClusterError(
             f"No answer in {timeout:g} s: other jobs may hold the slots.\n"
             "Try again when they have ended, or raise the timeout."
@@ -220,5 +231,5 @@ def check_reach(found: Sequence[Mapping[str, Any]]) -> Check:
     for facts in found:
         if facts["unreachable"]:
             fact = f"{facts['name']} cannot connect to {facts['unreachable'][0]}"
-            return Check("reachability", FAILED, fact, "Open all TCP ports between the executors.")
+            return Check("reachability", FAILED, fact, _OPEN_PORTS)
     return Check("reachability", OK, f"{len(found)} tasks reach each other")

@@ -162,11 +162,9 @@ class _Deadline:
                     spark.registerProgressHandler(handler)
                     undo.callback(spark.removeProgressHandler, handler)
             else:
-                context = spark.sparkContext
-                before: Any = context.getLocalProperty(_DESCRIPTION)
-                tasks = len(self._job.topology.roles)
-                context.setJobDescription(before or f"sparktf: training on {tasks} tasks")
-                undo.callback(context.setLocalProperty, _DESCRIPTION, before)
+                ours = f"sparktf: training on {len(self._job.topology.roles)} tasks"
+                text = spark.sparkContext.getLocalProperty(_DESCRIPTION) or ours
+                undo.enter_context(_spark.local_property(spark, _DESCRIPTION, text))
             undo.callback(self._ended.set)
             threading.Thread(target=self._watch, daemon=True, name="sparktf-deadline").start()
             try:
@@ -181,12 +179,7 @@ class _Deadline:
     def _is_running(self) -> bool:
         if _spark.is_connect(self._spark):
             return self._tasks_in_flight != 0  # Spark 3.5 does not say, and keeps its own deadline
-        context = self._spark.sparkContext
-        tracker = context.statusTracker()
-        ids = context._jsc.sc().statusTracker().getJobIdsForTag(self._tag)
-        jobs = [job for job in map(tracker.getJobInfo, ids) if job]
-        stages = [tracker.getStageInfo(stage) for job in jobs for stage in job.stageIds]
-        return any(stage and stage.numActiveTasks for stage in stages)
+        return _spark.has_running_tasks(self._spark, self._tag)
 
     def _watch(self) -> None:
         since = time.monotonic()

@@ -17,7 +17,11 @@ from tests.deploy import main_job
 from tests.runner import resumable
 
 Runner = sparktf.MirroredStrategyRunner
-DRIVER_PORTS = {"spark.driver.port": 7100, "spark.driver.blockManager.port": 7101}
+PORTS = {
+    "spark.driver.port": 7100,
+    "spark.driver.blockManager.port": 7101,
+    "spark.blockManager.port": 7110,  # or, if that is taken, one of the next 16
+}
 
 
 def firewall(rule=None):
@@ -87,15 +91,18 @@ def a_killed_executor(spark, root):
 
 
 def a_partition(spark, root):
+    """Spark's own port stays open, since by chance one executor fetches its task from the other."""
+    not_sparks = "tcp sport != 7110-7126 tcp dport != 7110-7126"
+
     def on_step(worker, step):
         if (worker.rank, step) == (1, 5):
-            firewall("iifname lan ip saddr != 10.77.0.1 drop")
+            firewall(f"iifname lan ip saddr != 10.77.0.1 {not_sparks} drop")
 
     rows = resumable.table(root / "more rows")
     with pytest.raises(sparktf.TrainingError, match="Rank 1 on 10.77.0.* cut off from rank 0"):
         Runner(num_slots=2, stall_timeout=5).run(resumable.train, rows=rows, on_step=on_step)
     report = sparktf.doctor(spark)
-    assert not report and "cannot connect to 10.77.0." in str(report)
+    assert not report and "cannot connect to 10.77.0." in str(report), str(report)
 
 
 SCENARIOS = [

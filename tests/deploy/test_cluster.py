@@ -32,7 +32,7 @@ def play(cluster, names, settings):
 
 @pytest.fixture(scope="module")
 def ended(cluster):
-    return play(cluster, NAMES, on_hosts.DRIVER_PORTS)
+    return play(cluster, NAMES, on_hosts.PORTS)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -1,4 +1,11 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import sparktf
 from sparktf.deploy import _doctor, _probe
+from tests.sessions import session
 
 
 def test_a_missing_or_different_package_fails_with_a_remedy():
@@ -18,3 +25,31 @@ def test_gpus_that_spark_and_the_host_disagree_on():
     assert _doctor.check_gpus([facts], 1).status == "FAILED"
     assert _doctor.check_gpus([{**facts, "cards": 1}], 0).status == "warning"
     assert _doctor.check_gpus([{**facts, "cards": 1}] * 2, 0.5).found == "1, at 0.5 a task"
+
+
+def test_a_timeout_tells_stuck_tasks_from_held_slots(tmp_path):
+    spark = session("local[1]")
+    started, go = tmp_path / "started", tmp_path / "go"
+
+    def hold(_):
+        started.touch()
+        while not go.exists():
+            time.sleep(0.1)
+
+    def job():
+        spark.sparkContext.parallelize([0], 1).foreach(hold)
+
+    with ThreadPoolExecutor() as pool:
+        try:
+            with pytest.raises(sparktf.ClusterError, match="Tasks started.*\nOpen all TCP ports"):
+                _doctor._within(spark, 5, job)
+            started.unlink(missing_ok=True)
+            other = pool.submit(job)
+            while not (started.exists() or other.done()):
+                time.sleep(0.1)
+            with pytest.raises(sparktf.ClusterError, match="other jobs may hold the slots"):
+                _doctor._within(spark, 1, job)
+        finally:
+            go.touch()
+    other.result()
+    assert spark.sparkContext.getLocalProperty("spark.job.interruptOnCancel") is None
