@@ -21,7 +21,7 @@ from sparktf.runner import _cluster
 
 OK, WARNING, FAILED = "ok", "warning", "FAILED"
 _PACK = "Install the driver's versions there, or send its environment along with `sparktf pack`."
-_OPEN_PORTS = "Open all TCP ports between the executors."
+_OPEN_PORTS = "Open all TCP ports between the executors"
 _INTERRUPT = "spark.job.interruptOnCancel"
 
 
@@ -140,7 +140,7 @@ def _within(spark: SparkSession, timeout: float, work: Callable[..., Any], *argu
         if stuck.is_set():  # an executor may fetch its task from another one
             raise ClusterError(
                 f"Tasks started, and gave no answer in {timeout:g} s.\n"
-                f"{_OPEN_PORTS} If they are open, raise the timeout."
+                f"{_OPEN_PORTS}, or raise the timeout."
             ) from None
         raise ClusterError(
             f"No answer in {timeout:g} s: other jobs may hold the slots.\n"
@@ -231,5 +231,5 @@ def check_reach(found: Sequence[Mapping[str, Any]]) -> Check:
     for facts in found:
         if facts["unreachable"]:
             fact = f"{facts['name']} cannot connect to {facts['unreachable'][0]}"
-            return Check("reachability", FAILED, fact, _OPEN_PORTS)
+            return Check("reachability", FAILED, fact, f"{_OPEN_PORTS}.")
     return Check("reachability", OK, f"{len(found)} tasks reach each other")
