@@ -8,7 +8,6 @@ import os
 import pickle
 import re
 import shutil
-import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -152,28 +151,6 @@ def cancel(spark: SparkSession, tag: str) -> None:
         spark.interruptTag(tag)
     else:
         spark.sparkContext.cancelJobsWithTag(tag)
-
-
-@contextlib.contextmanager
-def interruptible() -> Iterator[None]:
-    """Put off PySpark's Ctrl-C handler until the call that was interrupted has ended.
-
-    It cancels jobs through the connection that this call is using. That fails, and on Spark 3.5
-    raises a Py4JError in place of KeyboardInterrupt.
-    """
-    handler: Any = signal.getsignal(signal.SIGINT)
-    is_sparks = str(getattr(handler, "__module__", "")).startswith("pyspark.")
-    if not is_sparks or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        yield
-    except KeyboardInterrupt:
-        handler(signal.SIGINT, None)
-        raise
-    finally:
-        signal.signal(signal.SIGINT, handler)
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from pyspark.sql import DataFrame, SparkSession
 
 from sparktf import _spark
 from sparktf.errors import ClusterError, TrainingError
-from sparktf.runner import _task
+from sparktf.runner import _interrupt, _task
 from sparktf.runner._channel import Channel, Message, Server
 from sparktf.runner._job import WORKER, Failure, Job, Outcome
 from sparktf.runner._output import Console
@@ -154,7 +154,7 @@ class _Deadline:
     def watching(self) -> Iterator[_Deadline]:
         spark = self._spark
         with contextlib.ExitStack() as undo:
-            undo.enter_context(_spark.interruptible())
+            undo.enter_context(_interrupt.cancels(spark, self._tag))
             undo.enter_context(_spark.tagged(spark, self._tag))
             if _spark.is_connect(spark):
                 if hasattr(type(spark), "registerProgressHandler"):
@@ -167,11 +167,7 @@ class _Deadline:
                 undo.enter_context(_spark.local_property(spark, _DESCRIPTION, text))
             undo.callback(self._ended.set)
             threading.Thread(target=self._watch, daemon=True, name="sparktf-deadline").start()
-            try:
-                yield self
-            except KeyboardInterrupt:
-                _spark.cancel(self._spark, self._tag)
-                raise
+            yield self
 
     def _on_progress(self, inflight_tasks: int = 0, **others: Any) -> None:
         self._tasks_in_flight = inflight_tasks

@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 import sparktf
+from sparktf.runner import _interrupt
 from tests.runner import resumable
 from tests.sessions import session
 
@@ -34,8 +35,11 @@ def wait_for(condition, seconds=90):
 def leftovers(folder):
     """A child's port closes with it, so processes and files are all that can remain."""
     commands = [" ".join(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"])]
-    return [c for c in commands if f"{folder}/" in c and "sparktf-task-" in c], list(
-        Path(folder).rglob("sparktf-task-*")
+    # Unlike rglob, os.walk survives a folder that is removed under it.
+    names = [name for _, folders, files in os.walk(folder) for name in folders + files]
+    return (
+        [c for c in commands if f"{folder}/" in c and "sparktf-task-" in c],
+        [name for name in names if name.startswith("sparktf-task-")],
     )
 
 
@@ -223,26 +227,43 @@ def test_a_full_disk(spark, tmp_path):
         subprocess.run(["umount", "-l", disk], check=True)
 
 
-@pytest.mark.parametrize("how", ["Ctrl-C", "cancel"])
-def test_interruption(spark, tmp_path, how):
+@pytest.mark.parametrize("how", ["Ctrl-C", "notebook", "cancel"])
+def test_interruption(spark, tmp_path, how, request):
     def train():
         (tmp_path / "started").touch()
         time.sleep(600)
 
     def interrupt():
         wait_for((tmp_path / "started").exists)
-        signal.pthread_kill(
-            threading.main_thread().ident, signal.SIGINT
-        ) if how == "Ctrl-C" else spark.sparkContext.cancelAllJobs()
+        if how == "cancel":
+            spark.sparkContext.cancelAllJobs()
+        else:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    threading.Thread(target=interrupt).start()
+    if how == "notebook":
+        sparks = signal.signal(signal.SIGINT, signal.default_int_handler)
+        request.addfinalizer(lambda: signal.signal(signal.SIGINT, sparks))
     kind, message = (
-        (KeyboardInterrupt, None) if how == "Ctrl-C" else (sparktf.TrainingError, "cancelled")
+        (sparktf.TrainingError, "cancelled") if how == "cancel" else (KeyboardInterrupt, None)
     )
     handler = signal.getsignal(signal.SIGINT)
+    jvm_thread = spark._jvm.Thread.currentThread().getId()
+    threading.Thread(target=interrupt).start()
     with pytest.raises(kind, match=message):
         Runner(num_slots=1, use_custom_strategy=True, max_restarts=2).run(train)
     assert signal.getsignal(signal.SIGINT) is handler
+    # Each connection has its own thread there. Had Py4J dropped them, a cancel could be lost.
+    assert spark._jvm.Thread.currentThread().getId() == jvm_thread
+
+
+def test_a_second_ctrl_c_does_not_wait_for_spark(spark):
+    waited = []
+    with pytest.raises(KeyboardInterrupt), _interrupt.cancels(spark, "no-job"):
+        for _ in range(2):
+            signal.raise_signal(signal.SIGINT)
+            time.sleep(1.1)
+            waited.append(True)
+    assert waited == [True]
 
 
 def test_two_runners_at_once_and_one_that_finds_no_room(spark, tmp_path):
