@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import pyarrow as pa
-from pyspark import SparkConf, SparkContext
+from py4j.protocol import Py4JError
+from pyspark import SparkConf, SparkContext, SparkStageInfo
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
@@ -128,7 +129,19 @@ def has_running_tasks(spark: SparkSession, tag: str) -> bool:
     ids = context._jsc.sc().statusTracker().getJobIdsForTag(tag)
     jobs = [job for job in map(tracker.getJobInfo, ids) if job]
     stages = [tracker.getStageInfo(stage) for job in jobs for stage in job.stageIds]
-    return any(stage and stage.numActiveTasks for stage in stages)
+    return any(
+        stage.numActiveTasks or _scheduled_tasks(context, stage) for stage in stages if stage
+    )
+
+
+def _scheduled_tasks(context: SparkContext, stage: SparkStageInfo) -> int:
+    """The tracker can miss a task until its executor's next heartbeat, 10 s later."""
+    try:
+        scheduler = context._jsc.sc().taskScheduler()
+        tasks = scheduler.taskSetManagerForAttempt(stage.stageId, stage.currentAttemptId)
+        return tasks.get().runningTasks() if tasks.isDefined() else 0
+    except Py4JError:  # this is not public, so a vendor's Spark may lack it
+        return 0
 
 
 @contextlib.contextmanager

@@ -28,7 +28,8 @@ def test_gpus_that_spark_and_the_host_disagree_on():
 
 
 def test_a_timeout_tells_stuck_tasks_from_held_slots(tmp_path):
-    spark = session("local[1]")
+    # Spark's status tracker misses a task's start now and then. With this setting, always.
+    spark = session("local[1]", {"spark.ui.liveUpdate.period": "1h"})
     started, go = tmp_path / "started", tmp_path / "go"
 
     def hold(_):
