@@ -25,6 +25,7 @@ class Options:
     checkpoint_dir: str | None
     checkpoint_every: int | None
     tensorboard: str | None
+    exact: bool = True
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,7 @@ def play(briefing: Briefing, scratch: Path, link: Link) -> None:
             options.checkpoint_every,
             options.tensorboard,
             scratch,
+            options.exact,
         )
     )
     with contextlib.nullcontext() if job.custom_strategy else strategy().scope():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import dataclasses
 import logging
 import os
 import sys
@@ -131,6 +132,7 @@ class MirroredStrategyRunner(_Runner):
         checkpoint_every: Steps between checkpoints, besides the one that ends each epoch.
         evaluator: `evaluator(checkpoint, **kwargs)` runs on checkpoints, in a task of its own.
         tensorboard: A log folder. TensorBoard serves it during the run, on `tensorboard_host`.
+        exact: False runs the step on each slot's own rows, and averages gradients and logs.
     """
 
     def __init__(
@@ -150,6 +152,7 @@ class MirroredStrategyRunner(_Runner):
         evaluator: Evaluator | None = None,
         tensorboard: _storage.PathLike | None = None,
         tensorboard_host: str = "127.0.0.1",
+        exact: bool = True,
     ) -> None:
         super().__init__(
             env,
@@ -162,6 +165,9 @@ class MirroredStrategyRunner(_Runner):
             tensorboard,
             tensorboard_host,
         )
+        if not isinstance(exact, bool):
+            raise TypeError(f"exact must be True or False, not {exact!r}.")
+        self._options = dataclasses.replace(self._options, exact=exact)
         self._num_slots = whole_number("num_slots", num_slots)
         self._local_mode, self._use_gpu, self._resource = local_mode, use_gpu, gpu_resource_name
         self._custom_strategy = use_custom_strategy

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from sparktf.training import _batches
-from sparktf.training._collectives import Workers
+from sparktf.training.step._collectives import Workers
 
 _BATCHES_A_ROUND = 64
 

@@ -16,8 +16,8 @@ from tensorflow.python.eager import context, executor
 
 from sparktf import _context
 from sparktf.errors import SparkTFError
-from sparktf.training import _batches, _captured_datasets, _exchange, _replica, _tensorflow
-from sparktf.training._collectives import Workers
+from sparktf.training import _batches, _captured_datasets, _replica, _tensorflow
+from sparktf.training.step._collectives import Workers
 from sparktf.training._inputs import Input
 from sparktf.training._keras import Keras3
 from sparktf.training._parts import Parts, would_finish_last
@@ -66,7 +66,8 @@ class Steps:
         def advance(iterator: Any, *batch: Any) -> Any:
             """One call, and one small reply, for each step."""
             present, *upcoming = self._fetch(iterator)
-            report = _exchange.pack([present, *tf.nest.flatten(step(*batch))], tf.float64)
+            found = [present, *tf.nest.flatten(step(*batch))]
+            report = tf.concat([tf.cast(tf.reshape(t, [-1]), tf.float64) for t in found], 0)
             return report, *upcoming
 
         iterator = tf.data.IteratorSpec(self._input.adapted.dataset.element_spec)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -49,24 +50,44 @@ def cut(batch: Any, first: int, count: int, parts: int) -> tuple[Any, ...]:
     """Parts `first` to `first + count` of a batch cut into `parts` nearly equal ones."""
     if parts == 1:
         return (batch,)
-    rows = rows_of(batch)
-    edges = [
-        at * (rows // parts) + tf.minimum(at, rows % parts)
-        for at in range(first, first + count + 1)
-    ]
-    return tuple(take_rows(batch, edges[at], edges[at + 1]) for at in range(count))
+
+    def part(tensor: Any, at: int) -> Any:
+        if tensor is None or tensor.shape.rank == 0:
+            return tensor
+        rows = rows_of(tensor)  # its own, as a table of candidates may come with each batch
+        start, stop = (n * (rows // parts) + tf.minimum(n, rows % parts) for n in (at, at + 1))
+        return take_rows(tensor, start, stop)
+
+    places = range(first, first + count)
+    return tuple(tf.nest.map_structure(functools.partial(part, at=at), batch) for at in places)
 
 
 def any_size(spec: Any) -> Any:
     """`spec` with the batch size left open, so that one trace serves all batches."""
-    if not isinstance(spec, (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)):
-        return None
-    if not spec.shape.rank:
-        return spec
-    shape = [None, *spec.shape[1:]]
-    if isinstance(spec, tf.RaggedTensorSpec):
-        return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
-    return type(spec)(shape, spec.dtype)
+    return scaled(spec, None)
+
+
+def scaled(structure: Any, times: int | None, divisor: int = 1) -> Any:
+    """The spec of so many of these batches together, or of one of `divisor` equal parts."""
+
+    def resized(spec: Any) -> Any:
+        if not isinstance(spec, (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)):
+            return None
+        if not spec.shape.rank:
+            return spec
+        rows = spec.shape[0] and times and spec.shape[0] * times
+        shape = [rows // divisor if rows and rows % divisor == 0 else None, *spec.shape[1:]]
+        if isinstance(spec, tf.RaggedTensorSpec):
+            return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
+        return type(spec)(shape, spec.dtype)
+
+    return tf.nest.map_structure(resized, structure)
+
+
+def fixed_rows(structure: Any) -> int | None:
+    """The size of every batch, where the spec states one."""
+    specs = [spec for spec in tf.nest.flatten(scaled(structure, 1)) if spec is not None]
+    return next((spec.shape[0] for spec in specs if spec.shape.rank != 0), None)
 
 
 def no_rows(spec: Any) -> Any:

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from sparktf import _context
 from sparktf.errors import SparkTFError
-from sparktf.training._collectives import Workers
+from sparktf.training.step._collectives import Workers
 from sparktf.training._keras import Keras3
 
 

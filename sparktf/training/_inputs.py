@@ -75,6 +75,8 @@ def prepare(
 
     def take(start: Any) -> Any:
         chosen = order.sparse_read(tf.range(start, tf.minimum(start + batch_size, rows)))
+        if rows % batch_size == 0:  # Keras's own batches have a fixed size then
+            chosen = tf.ensure_shape(chosen, [batch_size])
         return tf.nest.map_structure(lambda t: None if t is None else tf.gather(t, chosen), arrays)
 
     dataset = tf.data.Dataset.range(0, rows, batch_size).map(

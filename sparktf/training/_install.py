@@ -49,6 +49,7 @@ class Run:
     checkpoint_every: int | None
     curves: str | None
     scratch: Path
+    exact: bool
     _fits: itertools.count[int] = field(default_factory=itertools.count)
 
     def new_checkpoints(self) -> Checkpoints | None:
@@ -81,7 +82,7 @@ def _is_distributed(model: Any) -> bool:
 def _install_keras(run: Run, module: Any) -> None:
     keras = _keras.flavour_of(module)
     keras.install()
-    loops = Loops(keras, run.new_checkpoints, run.curves)
+    loops = Loops(keras, run.new_checkpoints, run.curves, run.exact)
 
     def replace(name: str, parameters: str, loop: Callable[..., Any], strict: bool = False) -> None:
         taken = set(inspect.signature(getattr(module.Model, name)).parameters)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 import warnings
 from collections.abc import Callable, Mapping
@@ -25,6 +26,7 @@ class Loops:
     keras: Keras3
     new_checkpoints: Callable[[], Checkpoints | None]
     curves: str | None
+    exact: bool
 
     def _steps(self, model: Any, data: _inputs.Input, training: bool, limit: int | None) -> Any:
         if data.endless and limit is None:
@@ -35,7 +37,7 @@ class Loops:
             raise SparkTFError(
                 f"{name} is overridden, and a runner has its own. Override the step."
             )
-        kind: Any = _mirrored.Steps
+        kind: Any = functools.partial(_mirrored.Steps, exact=self.exact)
         if isinstance(model.distribute_strategy, tf.distribute.ParameterServerStrategy):
             from sparktf.training import _asynchronous
 

@@ -2,102 +2,66 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
 from sparktf import _context
-from sparktf.errors import DataError, SparkTFError
+from sparktf.errors import DataError
 from sparktf.io import _pipeline
-from sparktf.training import _batches, _replica, _tensorflow
-from sparktf.training._collectives import Group
+from sparktf.training import _batches, _tensorflow
 from sparktf.training._inputs import Input
 from sparktf.training._keras import Keras3
-
-# A batch is announced as one column of these for each replica.
-_ROWS, _PRESENT, _FINGERPRINT = range(3)
-_traced: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+from sparktf.training.step import _components, _program, _tracing
+from sparktf.training.step._collectives import Group
+from sparktf.training.step._layout import FINGERPRINT, PRESENT, ROWS, Columns, Table
 
 
 class Steps:
     """One model's training or evaluation steps over one input."""
 
-    def __init__(self, keras: Keras3, model: Any, data: Input, training: bool) -> None:
+    def __init__(self, keras: Keras3, model: Any, data: Input, training: bool, exact: bool) -> None:
         self._keras, self._model, self._input, self._training = keras, model, data, training
         self._group = group = _tensorflow.group_of(model.distribute_strategy)
         self.workers, self.layout = group.workers, f"{group.workers.count} mirrored"
-        if model.run_eagerly and group.size > 1:
-            raise SparkTFError("run_eagerly=True works on one slot only. Debug with num_slots=1.")
-        dataset = data.adapted.dataset
-        self._spec = tf.nest.map_structure(_batches.any_size, dataset.element_spec)
-        self._dataset = dataset.map(_announcer(group, data.own, dataset.element_spec)).prefetch(4)
-        self._is_dense = all(type(spec) is tf.TensorSpec for spec in self._dataset.element_spec)
+        dataset, self._exact = data.adapted.dataset, exact
+        self._spec = dataset.element_spec
+        self._fixed_rows = _batches.fixed_rows(self._spec)
+        self._columns = Columns(_components.specs(_batches.scaled(self._spec, None)))
+        announce = _announcer(group, data.own, self._spec, self._columns)
+        self._dataset = dataset.map(announce).prefetch(4)
         self._origins = [origin for origin in _pipeline.origins(dataset) if origin.epochs]
         self._iterator: Any = None
         self._now: Any = None  # what all replicas have announced for the coming step
         self._passes = self._taken = 0
         self._last: dict[int, list[Any]] = {}
         self._first_epochs: list[int] = []
-        self._run: Callable[..., Any] = self._step
+        self._sizes = b""  # of the batch that `_step` and `_run` were chosen for
 
     def build(self) -> None:
         """Trace the step, which creates whatever variables the model still lacks."""
-        model = self._model
-        if model.run_eagerly:
-            return
-        # compile() resets these attributes, and with them the trace.
-        holder = model.make_train_function if self._training else model.make_test_function
-        marker = "train_function" if self._training else "test_function"
-        frozen = {id(layer) for layer in self._keras.layers(model) if not layer.trainable}
-        key = (marker, repr(self._spec), frozenset(frozen))
-        if getattr(model, marker) is None:
-            holder()
-        traces = _traced.setdefault(getattr(model, marker), {})
-        if key not in traces:
-            specs = tuple([self._spec] * len(self._group.devices))
-            table = tf.TensorSpec([3, self._group.size])
-            flat = [spec for spec in tf.nest.flatten(specs) if spec is not None]
-            function = tf.function(self._step, autograph=False)
-            with self._keras.as_compiled(model):
-                traces[key] = function.get_concrete_function(table, table, *flat)
-        self._run = traced = traces[key]
-        if self._is_dense:  # checking the arguments would take a twentieth of a small step
-            self._run = lambda *tensors: traced._call_flat(list(tensors), traced.captured_inputs)
-        for weight in model.weights:
-            variable = self._keras.variable(weight)
-            if isinstance(variable, tf.Variable) and not isinstance(
-                variable, tf.distribute.DistributedValues
-            ):
-                raise SparkTFError(
-                    f"{variable.name} was created outside the strategy's scope. "
-                    "Build and compile the model inside `with strategy.scope():`."
-                )
+        try:
+            self._step = self._traced(self.workers.count)
+        except (ValueError, TypeError, tf.errors.InvalidArgumentError):
+            if not (self._exact and self._input.own and self._fixed_rows and self.workers.count > 1):
+                raise
+            self._exact = False
+            self._step = self._traced(self.workers.count)
+            _program.warn(
+                f"The model takes one worker's batch of {self._fixed_rows} rows, and not all "
+                "workers' together, so it runs as with exact=False. Leave its batch size open."
+            )
 
-    def _step(self, now: Any, upcoming: Any, *tensors: Any) -> Any:
-        group, model, stream = self._group, self._model, iter(tensors)
-        batches = [_batches.assemble(self._spec, stream) for _ in group.devices]
-        name = "train" if self._training else "test"
-        step = _tensorflow.converted(getattr(model, f"{name}_step"), self._keras.autograph)
-
-        def on_replica() -> Any:
-            local = tf.distribute.get_replica_context()._replica_id  # within this worker
-            replica = _replica.Alone()
-            if group.size > 1:
-                replica = _replica.Replica(
-                    group, name, group.first + local, batches[local], now[_ROWS]
-                )
-            with replica.active(), tf.variable_creator_scope(_tensorflow.create_eagerly):
-                logs = step(batches[local])
-                return replica.finish(
-                    logs or {}, upcoming if local == 0 else tf.zeros_like(upcoming)
-                )
-
-        results = group.strategy.run(tf.autograph.experimental.do_not_convert(on_replica))
-        return group.strategy.experimental_local_results(results)[0]
+    def _traced(self, workers: int) -> _tracing.Step:
+        """For a batch to which so many workers bring rows."""
+        group, own = self._group, self._input.own
+        if self._exact:
+            spec = _batches.scaled(self._spec, workers if own else 1)
+        else:
+            spec = _batches.scaled(self._spec, 1, len(group.devices) if own else group.size)
+        return _tracing.step_of(self._keras, self._model, self._training, spec, self._exact)
 
     def epoch(self, limit: int | None) -> Iterator[Callable[[], dict[str, Any]]]:
         """Each step, up to `limit` or the end of the data, as a function that gives its logs."""
@@ -105,23 +69,42 @@ class Steps:
             self._open()
         done = 0
         while self._iterator is not None and done != limit:
-            if self._counts[_ROWS].any():
+            if self._table[:, ROWS].any():
                 done += 1
                 yield self._advance
             else:
                 self._agree(self._fetch())
 
     def _advance(self) -> dict[str, Any]:
-        # Many ops refuse an empty batch. A replica without rows repeats its last batch in place
-        # of that, and all that it computes from it is masked out.
-        tensors, width = [], len(self._tensors) // len(self._group.devices)
-        for local in range(len(self._group.devices)):
-            if self._counts[_ROWS, self._group.first + local] or local not in self._last:
-                self._last[local] = self._tensors[local * width : (local + 1) * width]
-            tensors += self._last[local]
-        logs, self._now = self._run(self._now, self._fetch(), *tensors)
+        table, width = self._table, len(self._tensors) // len(self._group.devices)
+        if (sizes := table[:, FINGERPRINT + 1 :].tobytes()) != self._sizes:
+            self._sizes = sizes
+            self._choose(table)
+        parts = [self._tensors[at : at + width] for at in range(0, len(self._tensors), width)]
+        if self._group.size > 1 and not self._exact:
+            parts = [self._with_rows(local, part) for local, part in enumerate(parts)]
+        elif self._group.size > 1 and self._columns.has_open_sizes:
+            parts = [self._columns.padded(table, part) for part in parts]
+        fed = [t for mine, part in zip(self._fetch(), parts, strict=True) for t in (mine, *part)]
+        self._now, *outputs = self._run(self._now, *fed)
         self._agreed()
-        return logs
+        return self._step.logs(outputs)
+
+    def _choose(self, table: Table) -> None:
+        if self._exact and self._input.own and self._fixed_rows:
+            self._step = self._traced(int(table[:, ROWS].sum()) // self._fixed_rows)
+        self._run = self._step.function_for(table)
+        if self._exact and self._columns.widths_differ(table):
+            _program.warn(
+                "The workers' batches differ in more than their number of rows, so they are "
+                "padded with zeros to the widest. Pad them to a fixed size, or pass exact=False."
+            )
+
+    def _with_rows(self, local: int, part: list[Any]) -> list[Any]:
+        """Many ops refuse an empty batch. What a replica computes from its last one is not used."""
+        if self._table[self._group.first + local, ROWS]:
+            self._last[local] = part
+        return self._last.get(local) or self._step.filled(part)
 
     def close(self) -> None:
         """Abandon this pass."""
@@ -138,42 +121,34 @@ class Steps:
         self._passes, self._taken = self._passes + 1, skip - 1
         self._agree(self._fetch())
 
-    def _fetch(self) -> Any:
+    def _fetch(self) -> list[Any]:
+        """Take the next batch. Gives each device's announcement of it."""
         _context.activity.phase = "loading"
+        local = len(self._group.devices)
         try:
-            announcement, *self._tensors = self._next()
-        except (
-            StopIteration,
-            tf.errors.OutOfRangeError,
-        ):  # others may have more, so stand by with no rows
-            empty = [
-                _batches.no_rows(spec) for spec in tf.nest.flatten(self._spec) if spec is not None
-            ]
-            announcement, self._tensors = (
-                tf.zeros([3, self._group.size]),
-                empty * len(self._group.devices),
+            tensors = tf.raw_ops.IteratorGetNext(
+                iterator=self._iterator._iterator_resource,
+                output_types=self._iterator._flat_output_types,
+                output_shapes=self._iterator._flat_output_shapes,
             )
+        except tf.errors.OutOfRangeError:  # others may have more, so stand by with no rows
+            empty = [_batches.no_rows(spec) for spec in self._columns.specs]
+            tensors = [*[tf.zeros([self._columns.width], tf.int32)] * local, *empty * local]
+        self._tensors = tensors[local:]
         _context.activity.phase = "training"
         _context.activity.steps += 1
-        return announcement
+        return tensors[:local]
 
-    def _next(self) -> Any:
-        if not self._is_dense:
-            return next(self._iterator)
-        return tf.raw_ops.IteratorGetNext(
-            iterator=self._iterator._iterator_resource,
-            output_types=self._iterator._flat_output_types,
-            output_shapes=self._iterator._flat_output_shapes,
-        )
-
-    def _agree(self, announcement: Any) -> None:
-        self._now = tf.constant(self.workers.sum(announcement.numpy(), "batch"))
+    def _agree(self, announcements: list[Any]) -> None:
+        table, first = np.zeros((self._group.size, self._columns.width), np.int64), self._group.first
+        table[first : first + len(announcements)] = announcements
+        self._now = tf.constant(self.workers.sum(table, "batch"), tf.int32)
         self._agreed()
 
     def _agreed(self) -> None:
-        self._counts: NDArray[np.float32] = self._now.numpy()
+        self._table: Table = self._now.numpy().reshape(self._group.size, -1)
         self._taken += 1
-        present, prints = self._counts[_PRESENT], self._counts[_FINGERPRINT]
+        present, prints = self._table[:, PRESENT], self._table[:, FINGERPRINT]
         if not present.any():
             self.close()
         elif not self._input.own and (not present.all() or (prints != prints[0]).any()):
@@ -212,7 +187,7 @@ class Steps:
         return logs
 
 
-def _announcer(group: Group, own: bool, structure: Any) -> Callable[..., Any]:
+def _announcer(group: Group, own: bool, structure: Any, columns: Columns) -> Callable[..., Any]:
     local = len(group.devices)
 
     @tf.autograph.experimental.do_not_convert
@@ -221,10 +196,11 @@ def _announcer(group: Group, own: bool, structure: Any) -> Callable[..., Any]:
         first, count = (0, local) if own else (group.first, group.size)
         slices = _batches.cut(batch, first, local, count)
         mark = 0 if own or group.workers.count == 1 else _batches.fingerprint(batch)
-        columns = tf.cast(
-            tf.stack([[_batches.rows_of(part), 1, mark] for part in slices], 1), tf.float32
-        )
-        announcement = tf.pad(columns, [[0, 0], [group.first, group.size - group.first - local]])
-        return announcement, *(tensor for tensor in tf.nest.flatten(slices) if tensor is not None)
+        components = [_components.of(part) for part in slices]
+        announcements = [
+            columns.announce(_batches.rows_of(part), mark, tensors)
+            for part, tensors in zip(slices, components, strict=True)
+        ]
+        return *announcements, *(tensor for tensors in components for tensor in tensors)
 
     return announce

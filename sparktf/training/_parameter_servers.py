@@ -52,10 +52,27 @@ def _add_atomically() -> None:
     @wrap(ps_values.CachingVariable, "assign")
     def assign(stock: Any, variable: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
         if tf.is_symbolic_tensor(value):
-            _, increment = _replica.split_sum(value, variable)
+            increment = _increment(value, variable)
             if increment is not None and increment.shape.is_compatible_with(variable.shape):
                 return variable.assign_add(increment)
         return stock(variable, value, *args, **kwargs)
+
+
+def _increment(value: Any, variable: Any) -> Any:
+    """What `value` adds to the variable, if it is the sum or difference of that and a tensor."""
+
+    def origin(tensor: Any) -> Any:
+        while tensor.op.type == "Identity":
+            tensor = tensor.op.inputs[0]
+        return tensor.op
+
+    op = origin(value)
+    handle = op.graph.capture(variable.handle)
+    for at in range({"AddV2": 2, "Sub": 1}.get(op.type, 0)):
+        read = origin(op.inputs[at])
+        if read.type == "ReadVariableOp" and read.inputs[0] is handle:
+            return -op.inputs[1] if op.type == "Sub" else op.inputs[1 - at]
+    return None
 
 
 def _merge_in_place() -> None:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from sparktf.training import _replica, _tensorflow
-from sparktf.training._collectives import Workers
+from sparktf.training.step._collectives import Workers
 from sparktf.training._keras import Keras3
 
 

@@ -20,13 +20,14 @@ from tensorflow.python.distribute import (
     values,
     values_util,
 )
-from tensorflow.python.eager.polymorphic_function import polymorphic_function
+from tensorflow.python.ops.ragged import segment_id_ops
 
 from sparktf.errors import SparkTFError
 from sparktf.io import _pipeline
 from sparktf.training import _replica
 from sparktf.training._batches import cut, element
-from sparktf.training._collectives import Group, Workers
+from sparktf.training.step._collectives import Group, Workers
+from sparktf.training.step._graph import note
 from sparktf.training._patching import find, wrap
 
 _BROADCASTABLE = (tf.bool, tf.float16, tf.float32, tf.float64, tf.int32, tf.int64)
@@ -89,8 +90,8 @@ def is_outside() -> bool:
 
 
 def install() -> None:
-    _act_as_one_process()
     _count_replicas()
+    _act_as_one_process()
     _keep_shares_whole()
     # An ordinary variable has these, and int(optimizer.iterations) is common in callbacks.
     values.DistributedVariable.__int__ = lambda variable: int(variable.numpy())
@@ -100,19 +101,16 @@ def install() -> None:
 def _act_as_one_process() -> None:
     """While a replica is current, hide the strategy from the code that it runs."""
 
-    @wrap(tf.GradientTape, "gradient", "target sources output_gradients unconnected_gradients")
-    def gradient(
-        stock: Any,
-        tape: Any,
-        target: Any,
-        sources: Any,
-        output_gradients: Any = None,
-        unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
-    ) -> Any:
-        replica = _replica.current() or _replica.Alone()
-        return replica.gradient(
-            stock, tape, target, sources, output_gradients, unconnected_gradients
-        )
+    @wrap(tf.GradientTape, "gradient", "target sources")
+    def gradient(stock: Any, tape: Any, target: Any, sources: Any, *args: Any, **more: Any) -> Any:
+        found = stock(tape, target, sources, *args, **more)
+        return (_replica.current() or _replica.Alone()).gradients(found, sources)
+
+    @wrap(segment_id_ops, "row_splits_to_segment_ids", "splits")
+    def segment_ids(stock: Any, splits: Any, *args: Any, **kwargs: Any) -> Any:
+        """The ops that compute these do not show that each value belongs to one row."""
+        ids = stock(splits, *args, **kwargs)
+        return note("segments", ids, splits) if tf.is_symbolic_tensor(splits) and _replica.current() else ids
 
     @wrap(distribute_lib.StrategyBase, "num_replicas_in_sync")
     def num_replicas_in_sync(stock: Any, strategy: Any) -> int:
@@ -139,6 +137,20 @@ def _act_as_one_process() -> None:
                 return tf.distribute.get_replica_context().all_reduce(*args, **kwargs)
             return stock(self, *args, **kwargs)
 
+        @wrap(extended, "_reduce_to", "reduce_op value")
+        def reduce_merged(stock: Any, self: Any, reduce_op: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+            replica = _replica.current()
+            if replica is None:
+                return stock(self, reduce_op, value, *args, **kwargs)
+            return replica.all_reduce(reduce_op.value, value)
+
+    @wrap(mirrored_strategy.MirroredExtended, "_batch_reduce_to", "reduce_op value_destination_pairs")
+    def reduce_all_merged(stock: Any, self: Any, reduce_op: Any, pairs: Any, *args: Any) -> Any:
+        replica = _replica.current()
+        if replica is None:
+            return stock(self, reduce_op, pairs, *args)
+        return [replica.all_reduce(reduce_op.value, value) for value, _ in pairs]
+
     wrap(distribute_lib, "in_variable_sync_on_read_context")(
         lambda stock: not _replica.current() and stock()
     )
@@ -147,9 +159,20 @@ def _act_as_one_process() -> None:
 
     @wrap(values_util, "on_read_assign_cross_replica", "var value")
     def assign_total(stock: Any, variable: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
-        """tf-keras's load_weights passes a metric's state as an h5py dataset."""
+        """TensorFlow would give each replica an equal part, which rounds."""
+        value = tf.convert_to_tensor(value, variable.dtype)  # tf-keras may pass an h5py dataset
         with reading_locally():  # assign reads the value back, which would take a collective
-            return stock(variable, tf.convert_to_tensor(value, variable.dtype), *args, **kwargs)
+            if not _is_shared_total(variable):
+                return stock(variable, value, *args, **kwargs)
+            _give_to_first_replica(variable, value)
+            return variable
+
+    @wrap(mirrored_strategy.MirroredExtended, "_create_variable")
+    def create(stock: Any, *args: Any, **kwargs: Any) -> Any:
+        variable = stock(*args, **kwargs)
+        if _is_shared_total(variable):
+            _give_to_first_replica(variable, variable._primary.read_value())
+        return variable
 
     for reader in (values.SyncOnReadVariable, values.OnReadPolicy):
 
@@ -160,16 +183,18 @@ def _act_as_one_process() -> None:
                 return variable._primary
             return stock(*args)
 
-    @wrap(polymorphic_function.Function, "__call__")
-    def call(stock: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """A nested tf.function would hide its sums from us, and keep a stale trace."""
-        plain = type(function) is polymorphic_function.Function and not function._jit_compile
-        if (
-            not (isinstance(_replica.current(), _replica.Replica) and plain)
-            or tf.executing_eagerly()
-        ):
-            return stock(function, *args, **kwargs)
-        return converted(function.python_function, function._autograph)(*args, **kwargs)
+
+def _is_shared_total(variable: Any) -> bool:
+    is_mirrored = isinstance(variable, values.DistributedVariable) and isinstance(
+        variable.distribute_strategy.extended, mirrored_strategy.MirroredExtended
+    )
+    return is_mirrored and _replica.is_total(variable) and tf.executing_eagerly()
+
+
+def _give_to_first_replica(variable: Any, value: Any) -> None:
+    first = group_of(variable.distribute_strategy).first
+    for index, local in enumerate(variable.values, first):
+        local.assign(tf.zeros_like(value) if index else value)
 
 
 def converted(function: Any, autograph: bool) -> Any:
@@ -180,14 +205,12 @@ def converted(function: Any, autograph: bool) -> Any:
 def _write_locally(method: str) -> None:
     @wrap(values.DistributedVariable, method)
     def write(stock: Any, variable: Any, /, *args: Any, **kwargs: Any) -> Any:
-        replica = _replica.current()
-        if replica is None or not args:
+        if _replica.current() is None:
             return stock(variable, *args, **kwargs)
         local = variable._get_on_device_or_primary()
         if not _replica.is_total(variable):
             vars(variable)["_sparktf_synced"] = True
-        value = replica.write(variable, local, method, args[0])
-        return getattr(local, method)(value, *args[1:], **kwargs)
+        return getattr(local, method)(*args, **kwargs)
 
 
 def _count_replicas() -> None:

@@ -195,9 +195,9 @@ def a_step_never_copies_a_table(k, env):
 @case
 def a_model_of_several_buckets(k, env):
     if env.rank is not None:
-        from sparktf.training import _exchange
+        from sparktf.training.step import _exchanges
 
-        assert _exchange.BUCKET_BYTES < 2 * 4 * 2100**2
+        assert _exchanges.BUCKET_BYTES < 2 * 4 * 2100**2
     wide = [k.layers.Dense(2100, "tanh") for _ in range(3)]
     model = k.Sequential([k.Input([4]), *wide, k.layers.Dense(1, "sigmoid")])
     model.compile("sgd", "binary_crossentropy", metrics=["accuracy"])

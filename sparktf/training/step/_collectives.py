@@ -1,4 +1,4 @@
-"""Child process: TensorFlow's collectives, among the replicas of a step or among the workers."""
+"""Child process: who takes part in collectives, their keys, and those between steps."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 # Far above the keys that tf.distribute hands out.
-_WORKERS_KEY, _REPLICAS_KEY, _INSTANCE_KEYS = 1 << 28, 1 << 29, 1 << 30
+_WORKERS_KEY, REPLICAS_KEY, _INSTANCE_KEYS = 1 << 28, 1 << 29, 1 << 30
 
 
-def _instance_key(site: str, size: Any) -> Any:
-    """The same key each step. tf.distribute takes a new one, at the cost of a round trip.
+def instance_key_terms(site: str) -> tuple[int, int, int, int]:
+    """The key for `size` elements is `(size * a + b) % c + d`, the same in each step.
 
-    TensorFlow ties a key to one shape, so the size is part of it.
+    tf.distribute takes a new key each time, at the cost of a round trip. TensorFlow ties a key to
+    one shape, so the size is part of it.
     """
-    mixed = tf.cast(size, tf.int64) * 2654435761 + zlib.crc32(site.encode())
-    return tf.cast(mixed % (_INSTANCE_KEYS - 1) + _INSTANCE_KEYS, tf.int32)
+    return 2654435761, zlib.crc32(site.encode()), _INSTANCE_KEYS - 1, _INSTANCE_KEYS
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,11 @@ class Workers:
         return total.numpy().reshape(values.shape)
 
     def _keys(self, site: str, values: NDArray[Any]) -> dict[str, Any]:
+        factor, offset, modulus, base = instance_key_terms(f"{site} {values.dtype}")
         return {
             "group_size": self.count,
             "group_key": _WORKERS_KEY,
-            "instance_key": _instance_key(f"{site} {values.dtype}", values.size),
+            "instance_key": (values.size * factor + offset) % modulus + base,
             "ordering_token": [],
         }
 
@@ -82,45 +83,3 @@ class Group:
     devices: tuple[str, ...]
     first: int
     size: int
-
-
-class Channel:
-    """One replica's collectives within one traced step, which run in the order of the calls."""
-
-    def __init__(self, group: Group, name: str) -> None:
-        self._group, self._name = group, name
-        self._calls = 0
-        with tf.init_scope():  # a resource that the ops share orders them
-            self._token = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[], shared_name="")
-
-    def _keys(self, flat: Any) -> dict[str, Any]:
-        self._calls += 1
-        site = f"{self._name} {self._calls} {flat.dtype.name}"
-        return {
-            "group_size": self._group.size,
-            "group_key": _REPLICAS_KEY + self._group.size,
-            "instance_key": _instance_key(site, tf.size(flat)),
-            "ordering_token": [self._token],
-            "communication_hint": "nccl" if "GPU" in self._group.devices[0] else "ring",
-        }
-
-    def sum(self, flat: Any) -> Any:
-        return self.sum_and_op(flat)[0]
-
-    def sum_and_op(self, flat: Any) -> tuple[Any, Any]:
-        """The sum, and the collective that it comes from."""
-        keys = self._keys(flat)
-        if self._group.size == 2 and "GPU" not in self._group.devices[0]:
-            # Between two, a gather sends the same bytes as a ring's reduce, in half the calls.
-            found = tf.raw_ops.CollectiveGatherV2(input=flat, **keys)
-            total = tf.ensure_shape(tf.add(*tf.split(found, 2)), flat.shape)
-        else:
-            found = total = tf.raw_ops.CollectiveReduceV2(
-                input=flat, merge_op="Add", final_op="Id", **keys
-            )
-        return total, found.op
-
-    def gather(self, flat: Any) -> Any:
-        """One row for each replica, in an order that is the same everywhere."""
-        rows = tf.raw_ops.CollectiveGatherV2(input=flat, **self._keys(flat))
-        return tf.reshape(rows, [self._group.size, -1])

@@ -1,0 +1,1 @@
+"""Child process: what is known of each op. An op that no rule covers gets whole inputs."""
