@@ -170,6 +170,15 @@ class TfKeras(Keras3):
             strategy = tf.distribute.get_strategy()
             return stock() or isinstance(strategy, tf.distribute.ParameterServerStrategy)
 
+        # It would divide a fixed batch size among the replicas, and refuse a stateful RNN.
+        utilities = self._internal("src.distribute.distributed_training_utils")
+        wrap(utilities, "global_batch_size_supported")(lambda stock, strategy: False)
+
+        @wrap(self.api.layers.RNN, "__init__")
+        def create_rnn(stock: Any, /, *args: Any, **kwargs: Any) -> None:
+            with _tensorflow.outside_strategy():
+                stock(*args, **kwargs)
+
         @wrap(self.api.losses.Loss, "_get_reduction")
         def reduction(stock: Any, loss: Any) -> Any:
             """It refuses a mean under a strategy, which our step computes over the whole batch."""

@@ -112,6 +112,11 @@ def _act_as_one_process() -> None:
         ids = stock(splits, *args, **kwargs)
         return note("segments", ids, splits) if tf.is_symbolic_tensor(splits) and _replica.current() else ids
 
+    @wrap(tf.random.Generator, "_preprocess_key", "key")
+    def preprocess_key(stock: Any, generator: Any, key: Any) -> Any:
+        """It mixes in the replica's number, which one process does not."""
+        return key if type(_replica.current()) is _replica.Alone else stock(generator, key)
+
     @wrap(distribute_lib.StrategyBase, "num_replicas_in_sync")
     def num_replicas_in_sync(stock: Any, strategy: Any) -> int:
         return 1 if _replica.current() else stock(strategy)

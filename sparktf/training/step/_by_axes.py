@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import tensorflow as tf
@@ -32,6 +32,8 @@ class _Choice(NamedTuple):
 
 def place(rewriter: Rewriter, call: Call) -> list[Value]:
     is_split = any(value.split for value in call.inputs)
+    if call.op.is_optimizers and call.op.is_stateful:
+        return rewriter.on_whole_inputs(call)
     is_static = all(shape is not None and None not in shape for shape in call.op.shapes)
     if is_static and not is_split and call.op.type not in _costs.PRODUCTS:
         axes = None  # most of an optimizer's ops; the rule can wait until rows are asked for
@@ -140,7 +142,7 @@ def _operands(f: Function, call: Call, axes: Axes, choice: _Choice) -> list[Ref]
             refs.append(f.shape(split.own_dims(_entries.sizes(value)), value.dtype))
         elif split := _split(axes.inputs[at] if at < len(axes.inputs) else (), choice):
             dims = replaced(_entries.dims(value), split.axis, choice.size)
-            if dims != value.dims:  # the op needs them equal, and this fails where it would
+            if dims != value.dims and value.split != split:  # the op needs them equal, and this fails where it would
                 value = Value(f.reshape(_placements.whole(value), dims), dims)
             refs.append(_placements.part(value, split))
         else:
@@ -148,8 +150,32 @@ def _operands(f: Function, call: Call, axes: Axes, choice: _Choice) -> list[Ref]
     return refs
 
 
+def _rows_of(
+    f: Function, call: Call, axes: Axes, choice: _Choice, copy: Callable[[list[Ref]], list[Ref]]
+) -> list[Ref]:
+    """The op's outputs for this replica's rows."""
+    refs = _operands(f, call, axes, choice)
+    if not (axes.needs_a_row and choice.partition.may_be_empty):
+        return copy(refs)
+    own = Split(0, choice.partition).own_dims([choice.size])[0]
+    missing = _sizes.unknown(f, lambda: f.cast(f.op("Equal", f.size(own), 0), tf.int32))
+    for at, labels in [*enumerate(axes.inputs), *axes.shapes.items()]:
+        if choice.label in labels:
+            more = [missing, *[0] * (len(labels) - 1)]
+            if at in axes.shapes:
+                refs[at] = f.op("AddV2", refs[at], f.shape(more, refs[at].dtype))
+            else:
+                refs[at] = f.pad(refs[at], [0] * len(labels), more)
+    return [
+        f.op("Slice", ref, [0] * len(labels), f.shape([own, *[-1] * (len(labels) - 1)]))
+        if choice.label in labels
+        else ref
+        for ref, labels in zip(copy(refs), axes.outputs, strict=True)
+    ]
+
+
 def _on_own_rows(rewriter: Rewriter, call: Call, axes: Axes, choice: _Choice) -> list[Value]:
-    refs = rewriter.copy(call, _operands(rewriter.f, call, axes, choice), is_split=True)
+    refs = _rows_of(rewriter.f, call, axes, choice, lambda refs: rewriter.copy(call, refs, True))
     values = []
     for ref, labels, static in zip(refs, axes.outputs, call.op.shapes, strict=False):
         split, dims = _split(labels, choice), merged(ref, _output_dims(call, axes, labels), static)
@@ -158,8 +184,28 @@ def _on_own_rows(rewriter: Rewriter, call: Call, axes: Axes, choice: _Choice) ->
             values.append(Value(ref, replaced(dims, split.axis, choice.size), split, source=call))
         else:
             values.append(Value(ref, dims, combine=axes.combine, source=call))
+    if call.op.is_optimizers and len(refs) == 1 and values[0].split:
+        f = rewriter.f
+        values[0].make_whole = lambda: Ref(f.copy(call.op, [*map(_placements.whole, call.inputs)]), 0)
     # Outputs that the rule leaves out are scratch space, which only the op's gradient reads.
     return [*values, *(Value(ref, None) for ref in refs[len(values) :])]
+
+
+def has_equal_rows(value: Value, rows: Size, axis: int = 0) -> bool:
+    """Whether a whole value is `rows` equal stretches along `axis`, by the way it was made."""
+    call, dims = value.source, value.dims
+    if call is None or not dims or not value.make_part or _sizes.divide(dims[axis], rows) is None:
+        return False
+    if call.op.type == "Reshape":
+        return axis == 0 and has_equal_rows(call.inputs[0], rows)
+    axes = _axes(call)
+    label = axes.outputs[0][axis] if axes and len(axes.outputs) == 1 else None
+    if axes is None or not isinstance(label, str) or call.op.is_stateful:
+        return False
+    pairs = zip(call.inputs, axes.inputs, strict=False)
+    return set(_sizes_of(call, axes, label)) == {dims[axis]} and all(
+        has_equal_rows(given, rows, labels.index(label)) for given, labels in pairs if label in labels
+    )
 
 
 def _part(call: Call, port: int, dims: Sequence[Size], f: Function, split: Split) -> Ref | None:
@@ -173,6 +219,10 @@ def _part(call: Call, port: int, dims: Sequence[Size], f: Function, split: Split
     choice = _Choice(label, split.partition, dims[split.axis])
     if any(size != choice.size for size in _sizes_of(call, axes, label)):
         return None
-    node = f.copy(call.op, _operands(f, call, axes, choice))
-    node.facts = _costs.Work(call, True, None)
-    return Ref(node, port)
+
+    def copy(refs: list[Ref]) -> list[Ref]:
+        node = f.copy(call.op, refs)
+        node.facts = _costs.Work(call, True, None)
+        return node.outputs
+
+    return _rows_of(f, call, axes, choice, copy)[port]

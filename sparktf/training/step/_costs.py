@@ -65,6 +65,16 @@ def mark_updates(graph: Graph, metrics: Collection[Op]) -> None:
         else:
             for other in inner:
                 other.updates_weights = True
+    gradients: set[Op] = set()
+    for op in graph.ops:
+        if _is_gradient(op) or any(source.op in gradients for source in op.inputs):
+            gradients.add(op)
+    needed = set()
+    for op in reversed(graph.ops):
+        if op in needed or _is_gradient(op):
+            needed.update(source.op for source in op.inputs)
+        else:
+            op.is_optimizers = op.updates_weights and op in gradients
 
 
 def _all_work(definition: Definition, times: int) -> Iterator[tuple[Work, int]]:

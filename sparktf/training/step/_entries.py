@@ -121,17 +121,6 @@ def _same_or(compute: Callable[[int, int], Any]) -> Callable[[Size, Size], Any]:
     )
 
 
-def _minimum(call: Call) -> Any:
-    """`min(n, max(n, x))` is how bincount spells a fixed number of bins."""
-    for limit, other in (call.inputs, reversed(call.inputs)):
-        is_maximum = other.source is not None and other.source.op.type == "Maximum"
-        if is_maximum and limit.dims == other.dims == ():
-            assert other.source is not None
-            if sizes(limit) in map(sizes, other.source.inputs):
-                return entries(limit)
-    return _each(_same_or(min))(call)
-
-
 def slices(op: Op, begin: Sequence[Any], end: Sequence[Any], strides: Sequence[Any]) -> list[Any]:
     """The subscript that a strided slice stands for, as Python would write it."""
     found: list[Any] = []
@@ -236,7 +225,7 @@ _OPS: dict[str, Callable[[Call], Any]] = {
     "FloorDiv": _each(_quotient),
     "FloorMod": _each(_on_numbers(operator.mod)),
     "Maximum": _each(_same_or(max)),
-    "Minimum": _minimum,
+    "Minimum": _each(_same_or(min)),
     "Equal": _each(_same_or(operator.eq)),
     "NotEqual": _each(_same_or(operator.ne)),
     "Less": _each(_same_or(operator.lt)),

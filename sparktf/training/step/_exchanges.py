@@ -114,7 +114,8 @@ class Schedule:
             self._round([node for node in members if is_exchange(node)])
             for branch in (node for node in members if node.calls):
                 self._run_next(branch)
-        return Definition(f, f.needed(roots), outputs, effects)
+        # The others wait for a collective, even where nothing reads this replica's outputs.
+        return Definition(f, f.needed(roots), outputs, [*effects, *filter(None, [self._last])])
 
     def _run_next(self, node: Node) -> None:
         node.after, self._last = [*node.after, *filter(None, [self._last])], node

@@ -38,7 +38,8 @@ def seen_from(f: Function, form: Form) -> Form:
     entries = form.entries if form.entries and all(map(is_seen, form.entries)) else None
     split = form.split if form.split and f.sees(form.split.partition.function) else None
     content = form.content and seen_from(f, form.content)
-    return _checked(dataclasses.replace(form, dims=dims, split=split, entries=entries, content=content))
+    length = form.length if is_seen(form.length) else None
+    return _checked(Form(dims, split, form.combine, entries, content, length, form.is_absent))
 
 
 def _checked(form: Form) -> Form:
@@ -49,8 +50,9 @@ def _checked(form: Form) -> Form:
 
 def common(a: Form, b: Form) -> Form:
     """A whole tensor gives way to a split or a partial one. Any other two become whole."""
+    length = a.length if a.length == b.length else None
     if a.is_absent or b.is_absent:
-        return b if a.is_absent else a
+        return dataclasses.replace(b if a.is_absent else a, length=length)
     dims = None
     if a.dims is not None and b.dims is not None and len(a.dims) == len(b.dims):
         dims = tuple(m if m == n else None for m, n in zip(a.dims, b.dims, strict=True))
@@ -58,7 +60,7 @@ def common(a: Form, b: Form) -> Form:
     split, combine = placements.pop() if len(placements) == 1 else (None, None)
     content = common(a.content, b.content) if a.content and b.content else None
     entries = a.entries if a.entries == b.entries else None
-    return _checked(Form(dims, split, combine, entries, content))
+    return _checked(Form(dims, split, combine, entries, content, length))
 
 
 def made_whole(form: Form) -> Form:

@@ -52,6 +52,7 @@ class Op:
     traced: tf.Operation | None = None
     number: int = -1  # its place among the ops that all workers have
     updates_weights: bool = False  # and does nothing else
+    is_optimizers: bool = False  # it does so, and from finished gradients
 
     @property
     def is_stateful(self) -> bool:

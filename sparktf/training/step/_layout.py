@@ -31,10 +31,12 @@ class Layout:
 
     ranks: tuple[int, ...]
     same: tuple[int, ...]  # for each column, the first that holds the same sizes
+    may_be_empty: bool  # some replica's part of some component
 
     def loosened(self, other: Layout) -> Layout:
         """One that holds for the batches of both."""
-        return Layout(other.ranks, _firsts(zip(self.same, other.same, strict=True)))
+        same = _firsts(zip(self.same, other.same, strict=True))
+        return Layout(other.ranks, same, other.may_be_empty)
 
 
 def _firsts(keys: Iterable[Hashable]) -> tuple[int, ...]:
@@ -79,7 +81,7 @@ class Columns:
             for at, column in enumerate(table.T)
         ]
         keys[PRESENT], keys[FINGERPRINT] = "present", "fingerprint"
-        return Layout(tuple(ranks), _firsts(keys))
+        return Layout(tuple(ranks), _firsts(keys), not table[:, list(self._leading)].all())
 
     def _sizes(self, at: int, rank: int) -> list[tuple[int | None, int | None]]:
         """Each axis's column, or else its fixed size."""
@@ -121,7 +123,9 @@ class Columns:
         @functools.cache
         def partition(column: int) -> Partition:
             counts = f.take(table, column, 1)
-            return Partition(f, counts, fixed.get(column), usual=int(usual[:, column].sum()))
+            found = Partition(f, counts, fixed.get(column), usual=int(usual[:, column].sum()))
+            found.may_be_empty = layout.may_be_empty
+            return found
 
         @functools.cache
         def width(column: int) -> _sizes.Size:

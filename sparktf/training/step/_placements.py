@@ -33,7 +33,7 @@ class Partition:
     ) -> None:
         """`own` is this replica's count, where that is known sooner than the others' are."""
         f, index = function, function.replica.index
-        self.function, self._counts = f, counts
+        self.function, self.counts, self.may_be_empty = f, counts, True
         summed = _sizes.unknown(f, lambda: f.op("Sum", counts, 0), usual, counts_rows=True)
         self.total = summed if total is None else total
         self.own = _sizes.unknown(f, lambda: own or f.take(counts, index))
@@ -58,7 +58,7 @@ class Partition:
         """Where the rows are, once each replica's have been padded to `longest` and joined."""
         f = self.function
         steps = f.op("Range", 0, f.size(self.longest), 1)
-        is_row = f.op("Less", steps, f.reshape(self._counts, [-1, 1]))
+        is_row = f.op("Less", steps, f.reshape(self.counts, [-1, 1]))
         return f.reshape(f.op("Where", f.reshape(is_row, [-1])), [-1])
 
 
@@ -93,6 +93,7 @@ class Form:
     combine: str | None = None
     entries: Any = None  # those of a shape, as nested tuples
     content: Form | None = None
+    length: Size | None = None  # of the list that this is the content of
     is_absent: bool = False  # the content of a list that has none yet
 
     @property

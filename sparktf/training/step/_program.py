@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from sparktf.training.step._graph import Op
 from sparktf.training.step._layout import Columns, Layout, Table
 from sparktf.training.step._placements import IMPOSSIBLE, Value, as_whole, measured
 from sparktf.training.step._rewriter import Rewriter
+from sparktf.training.step.rules import _random
 
 _FASTER = (
     "Rewrite it with ops that work row by row, or pass exact=False to the runner to let each "
@@ -41,6 +43,10 @@ class Program:
         given = graph.arguments[: len(graph.arguments) - len(self._captures.arguments)]
         self._columns = Columns([tf.TensorSpec(op.shapes[0], op.dtypes[0]) for op in given])
         self._functions: dict[Layout, Callable[..., list[Any]]] = {}
+        # A second function would only be faster for convolutions, and start random ops anew.
+        self._has_one_function = _random.keeps_state_in_ops(graph) or not any(
+            "Conv" in op.type or "Pool" in op.type for op in graph.walk() if op.number >= 0
+        )
         self._layout: Layout | None = None
         #: The first device's function, as it was last written.
         self.definition: Definition | None = None
@@ -51,6 +57,8 @@ class Program:
         It gives all replicas' next announcements, and then the step's outputs.
         """
         found = self._columns.layout(table)
+        if self._has_one_function:
+            found = dataclasses.replace(found, may_be_empty=True)
         layout = self._layout = found if self._layout is None else self._layout.loosened(found)
         if layout not in self._functions:
             self._functions[layout] = self._build(layout, table)

@@ -68,13 +68,17 @@ class Rewriter:
         return outputs, [node for op in graph.effects for node in done[op]]
 
     def place(self, call: Call) -> Sequence[Value]:
-        if call.op in self.whole_ops and not call.op.bodies:
+        if self.takes_whole(call.op) and not call.op.bodies:
             return self.on_whole_inputs(call)
         for rule in self.rules.get(call.op.type, ()):
             with contextlib.suppress(_entries.NotKnown):
                 if (found := rule(self, call)) is not None:
                     return found
         return self.by_axes(call)
+
+    def takes_whole(self, op: Op) -> bool:
+        """An optimizer works on gathered slices, or it would send each thing made of them."""
+        return op in self.whole_ops or (op.is_optimizers and bool(op.bodies))
 
     def by_axes(self, call: Call) -> list[Value]:
         return _by_axes.place(self, call)

@@ -107,6 +107,11 @@ def symbols(size: Size) -> list[Symbol]:
     return [symbol for product in terms(size) for symbol in product]
 
 
+def is_count(size: Size) -> bool:
+    """Whether it is certain not to be negative."""
+    return all(n >= 0 and all(s.is_size for s in product) for product, n in terms(size).items())
+
+
 def product(sizes: Iterable[Size]) -> Size:
     result: Size = 1
     for size in sizes:

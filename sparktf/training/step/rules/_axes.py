@@ -25,6 +25,7 @@ class Axes:
     combine: str | None = None
     shapes: Mapping[int, Labels] = field(default_factory=dict)  # inputs that hold an output's dims
     broadcasts: bool = False  # so two axes with one label need not be of one size
+    needs_a_row: bool = False  # oneDNN's kernels get the shape of an empty result wrong
 
 
 Rule = Callable[[Call], Axes]
@@ -90,6 +91,13 @@ def _broadcasting(call: Call) -> Axes:
     return Axes(inputs, [out], broadcasts=True)
 
 
+@_rule("Bitcast")
+def _same_bits(call: Call) -> Axes:
+    if call.inputs[0].dtype.size != call.op.dtypes[0].size:
+        raise NotKnown
+    return _entry_by_entry(call)
+
+
 @_rule("Select")
 def _select(call: Call) -> Axes:
     labels = _own(call.inputs[1])
@@ -148,9 +156,9 @@ def _softmax(call: Call) -> Axes:
     return _unchanged(call.inputs[0], -1)
 
 
-@_rule("Cumsum Cumprod ReverseV2")
+@_rule("Cumsum Cumprod ReverseV2 Roll")
 def _along_axes(call: Call) -> Axes:
-    return _unchanged(call.inputs[0], *numbers(call.inputs[1]))
+    return _unchanged(call.inputs[0], *numbers(call.inputs[-1]))
 
 
 @_rule("MatrixBandPart")
@@ -224,7 +232,7 @@ def _window(call: Call) -> Axes:
     rows = _rows_first(_spatial_rank(call))
     if rank(call.inputs[0]) != len(rows):
         raise NotKnown
-    return Axes([rows], [rows])
+    return Axes([rows], [rows], needs_a_row=True)
 
 
 @_rule("Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput")
@@ -234,18 +242,19 @@ def _window_gradient(call: Call) -> Axes:
     if len(shape) != len(rows):
         raise NotKnown
     inputs = [*[()] * (len(call.inputs) - 1), rows]
-    return Axes(inputs, [("row", *shape[1:])], shapes={0: rows})
+    return Axes(inputs, [("row", *shape[1:])], shapes={0: rows}, needs_a_row=True)
 
 
 @_rule("Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter")
 def _filter_gradient(call: Call) -> Axes:
     rows = _rows_first(_spatial_rank(call))
-    return Axes([rows, (), rows], [sizes(call.inputs[1])], "Sum")
+    return Axes([rows, (), rows], [sizes(call.inputs[1])], "Sum", needs_a_row=True)
 
 
 @_rule("MaxPoolGrad MaxPool3DGrad")
 def _max_pool_gradient(call: Call) -> Axes:
-    return Axes([_rows_first(_spatial_rank(call))] * 3, [("row", *dims(call.inputs[0])[1:])])
+    rows, out = _rows_first(_spatial_rank(call)), ("row", *dims(call.inputs[0])[1:])
+    return Axes([rows] * 3, [out], needs_a_row=True)
 
 
 @_rule("ResizeBilinear ResizeNearestNeighbor ResizeNearestNeighborGrad")
@@ -333,7 +342,7 @@ def _subscripted(call: Call, shape: Sequence[Size]) -> tuple[Labels, Labels]:
         size, is_stretch = shape[len(before)], isinstance(item, slice)
         is_all = is_stretch and item.start in (None, 0) and item.stop in (None, size)
         before.append(f"x{len(before)}" if is_all and item.step == 1 else None)
-        behind += before[-1:] * is_stretch
+        behind += [before[-1] or (size if item == slice(None, None, -1) else None)] * is_stretch
     return before, behind
 
 

@@ -78,7 +78,7 @@ def _result(call: Call, ref: Ref, form: Form, port: int, cause: Any) -> Value:
 def _branch(rewriter: Rewriter, call: Call) -> list[Value]:
     f, (choice, *given) = rewriter.f, call.inputs
     rows = rewriter.rows
-    if call.op in rewriter.whole_ops:
+    if rewriter.takes_whole(call.op):
         given, rows = [_placements.as_whole(value, call.op) for value in given], None
     with rewriter.changed(rows=rows):
         bodies = [_rewritten(rewriter, Function(f.replica, f), g, given) for g in call.op.bodies]
@@ -179,5 +179,5 @@ class _Loop:
 
 @RULES.rule("While StatelessWhile")
 def _loop(rewriter: Rewriter, call: Call) -> list[Value] | None:
-    found = None if call.op in rewriter.whole_ops else _Loop(rewriter, call, False).write()
+    found = None if rewriter.takes_whole(call.op) else _Loop(rewriter, call, False).write()
     return found or _Loop(rewriter, call, True).write()

@@ -61,7 +61,8 @@ def _new_list(rewriter: Rewriter, call: Call) -> list[Value]:
         given = f.constant(-1, shape.dtype) if content.is_local else whole(shape)
         return Ref(f.copy(call.op, [given, whole(length)]), 0)
 
-    return [_container(call, ABSENT, remake)]
+    known = _entries.sizes(length)[0] if call.op.type == "TensorListReserve" else None
+    return [_container(call, dataclasses.replace(ABSENT, length=known), remake)]
 
 
 @RULES.rule("TensorListFromTensor")
@@ -74,7 +75,7 @@ def _from_tensor(rewriter: Rewriter, call: Call) -> list[Value]:
         given = f.constant(-1, shape.dtype) if own else whole(shape)
         return Ref(f.copy(call.op, [converted(x, Form(split=own)), given]), 0)
 
-    value = _container(call, Form(_entries.dims(x)[1:], split), remake)
+    value = _container(call, Form(_entries.dims(x)[1:], split, length=_entries.dims(x)[0]), remake)
     value.cause = x.cause if split else rewriter.cause(call)
     return [value]
 
@@ -87,7 +88,9 @@ def _store(rewriter: Rewriter, call: Call) -> list[Value]:
         refs = [_holding(items, content), *map(whole, index), converted(item, content)]
         return Ref(f.copy(call.op, refs), 0)
 
-    return [_container(call, _forms.common(_content(items), _item(item)), remake)]
+    grows = not index or call.op.attr("resize_if_index_out_of_bounds")
+    added = dataclasses.replace(_item(item), length=None if grows else _content(items).length)
+    return [_container(call, _forms.common(_content(items), added), remake)]
 
 
 @RULES.rule("TensorListGetItem TensorListPopBack")
@@ -99,8 +102,8 @@ def _load(rewriter: Rewriter, call: Call) -> list[Value]:
     if call.op.type == "TensorListGetItem":  # which gives zeros for an item that was never set
         content = dataclasses.replace(content, entries=None)
     value = _forms.value_of(item, content, call.op.shapes[-1])
-    value.cause = items.cause
-    return [*(Value(ref, (), content=items.content, source=call) for ref in rest), value]
+    value.cause, shorter = items.cause, dataclasses.replace(content, length=None)
+    return [*(Value(ref, (), content=shorter, source=call) for ref in rest), value]
 
 
 @RULES.rule("TensorListStack")
@@ -111,14 +114,17 @@ def _stack(rewriter: Rewriter, call: Call) -> list[Value] | None:
         return None
     ref = Ref(f.copy(call.op, [items.ref, _own_shape(rewriter, content, shape)]), 0)
     split = content.split and Split(content.split.axis + 1, content.split.partition)
-    value = _forms.value_of(ref, Form((None, *content.dims), split), call.op.shapes[0])
+    value = _forms.value_of(ref, Form((content.length, *content.dims), split), call.op.shapes[0])
     value.cause = items.cause
     return [value]
 
 
 @RULES.rule("TensorListLength")
 def _length(rewriter: Rewriter, call: Call) -> list[Value]:
-    return [Value(Ref(rewriter.f.copy(call.op, [call.inputs[0].ref]), 0), ())]
+    (items,) = call.inputs
+    if items.content and items.content.length is not None:
+        return [rewriter.sizes(items.content.length)]
+    return [Value(Ref(rewriter.f.copy(call.op, [items.ref]), 0), ())]
 
 
 @RULES.rule("TensorListElementShape")

@@ -10,6 +10,7 @@ import tensorflow as tf
 from sparktf.training.step import _placements, _sizes
 from sparktf.training.step._entries import numbers, sizes
 from sparktf.training.step._function import Function, Ref
+from sparktf.training.step._graph import Graph
 from sparktf.training.step._placements import Call, Split, Value
 from sparktf.training.step._sizes import Dims
 from sparktf.training.step.rules._registry import Registry
@@ -57,6 +58,12 @@ def advanced(f: Function, counter: Ref, steps: Ref) -> Ref:
     carry = f.op("LogicalAnd", f.op("Less", low, zero), f.op("GreaterEqual", total, zero))
     words = f.op("Pack", [total, f.op("AddV2", high, f.cast(carry, tf.int64))])
     return f.op("Bitcast", words, type=tf.uint64)
+
+
+def keeps_state_in_ops(graph: Graph) -> bool:
+    """Whether it has a random op whose place in its stream no rule keeps in a variable."""
+    kept = {op for op in graph.ops if op.type in _STATELESS}
+    return any("seed2" in op.attrs and op.number >= 0 and op not in kept for op in graph.walk())
 
 
 @RULES.rule("RandomUniform RandomStandardNormal")

@@ -12,7 +12,7 @@ import tensorflow as tf
 from sparktf.training.step import _entries, _placements, _sizes
 from sparktf.training.step._entries import NotKnown, dims, numbers, sizes
 from sparktf.training.step._function import Function, Ref
-from sparktf.training.step._placements import Call, Split, Value, merged, replaced
+from sparktf.training.step._placements import Call, Partition, Split, Value, merged, replaced
 from sparktf.training.step._sizes import Dims, Size
 from sparktf.training.step.rules._registry import Registry
 
@@ -35,6 +35,17 @@ def _size(rewriter: Rewriter, call: Call) -> list[Value]:
 @RULES.rule("Rank")
 def _rank(rewriter: Rewriter, call: Call) -> list[Value]:
     return [rewriter.sizes(_entries.rank(call.inputs[0]))]
+
+
+@RULES.rule("Minimum")
+def _fixed_bins(rewriter: Rewriter, call: Call) -> list[Value] | None:
+    """`min(n, max(n, x))` is how bincount spells a fixed number of bins."""
+    for limit, other in (call.inputs, reversed(call.inputs)):
+        larger = other.source
+        if limit.dims == other.dims == () and larger and larger.op.type == "Maximum":
+            if sizes(limit) in map(sizes, larger.inputs):
+                return [limit]
+    return None
 
 
 @RULES.rule("Range")
@@ -89,7 +100,9 @@ def _unbroadcast(rewriter: Rewriter, call: Call) -> list[Value] | None:
     chosen = axes.source
     if chosen is None or chosen.op.type != "BroadcastGradientArgs":
         return None
-    if tuple(sizes(chosen.inputs[axes.ref.port])) != wanted or len(wanted) > _entries.rank(x):
+    shapes = [tuple(sizes(shape)) for shape in chosen.inputs]
+    own, matrix = shapes[axes.ref.port], _entries.rank(x) - max(map(len, shapes))
+    if wanted[: len(own)] != own or len(wanted) != len(own) + matrix or matrix not in (0, 2):
         return None
     aligned = (*[1] * (_entries.rank(x) - len(wanted)), *wanted)
     summed = [at for at, size in enumerate(aligned) if size != dims(x)[at]]
@@ -127,7 +140,7 @@ def _reshape(rewriter: Rewriter, call: Call) -> list[Value] | None:
 
 
 def _is_count(size: Size | None) -> bool:
-    return size is not None and all(symbol.is_size for symbol in _sizes.symbols(size))
+    return size is not None and _sizes.is_count(size)
 
 
 def _reshape_rows(
@@ -136,15 +149,15 @@ def _reshape_rows(
     """The rows stay in front, and only the run shows that the other sizes fit."""
     x, f = call.inputs[0], rewriter.f
     assert x.split is not None
-    if x.split.axis or not wanted or wanted[0] != dims(x)[0]:
+    first = wanted[0] if wanted and _is_count(wanted[0]) else None
+    per_row = None if first is None else _sizes.divide(first, x.split.partition.total)
+    if x.split.axis or first is None or per_row is None:
         return None
     # On a stand-in for one row, since -1 has no answer where a replica has none.
-    row = f.op("Fill", f.shape([1, *dims(x)[1:]]), f.constant(False, tf.bool))
-    given = f.shape([1, *sizes(call.inputs[1])[1:]])
-    one = f.op("Reshape", row, given)
-    found = merged(one, [1, *[None] * (len(wanted) - 1)], [1, *static[1:]])
-    assert found is not None
-    result = (dims(x)[0], *found[1:])
+    row = f.op("Fill", f.shape([x.split.per_row(dims(x)), *dims(x)[1:]]), f.constant(0, tf.bool))
+    one = f.op("Reshape", row, f.shape([per_row, *sizes(call.inputs[1])[1:]]))
+    known = [size if _is_count(size) else None for size in wanted]
+    result = (first, *(merged(one, known, static) or ())[1:])
     return Value(f.reshape(x.ref, x.split.own_dims(result)), result, x.split)
 
 
@@ -187,6 +200,28 @@ def _squeeze_all(rewriter: Rewriter, call: Call) -> list[Value] | None:
     if call.op.attr("squeeze_dims") or not all(isinstance(size, int) for size in dims(x)):
         return None
     return [reshaped(rewriter, x, tuple(size for size in dims(x) if size != 1))]
+
+
+@RULES.rule("RandomShuffle TensorScatterUpdate TensorScatterAdd TensorScatterSub")
+def _same_shape(rewriter: Rewriter, call: Call) -> list[Value]:
+    return rewriter.on_whole_inputs(call, [call.inputs[0].dims])
+
+
+@RULES.rule("StridedSlice")
+def _first_rows(rewriter: Rewriter, call: Call) -> list[Value] | None:
+    """Only those are gathered. tf.recompute_grad reads the first entry of a gradient."""
+    f, (x, *bounds) = rewriter.f, call.inputs
+    if x.split is None or x.split.axis:
+        return None
+    first = _entries.slices(call.op, *map(numbers, bounds))[0]
+    first = slice(first, first + 1, 1) if isinstance(first, int) else first
+    if not isinstance(first, slice) or first.step != 1 or not 0 <= (first.start or 0) < (first.stop or 0):
+        return None
+    counts = f.op("Mul", x.split.partition.counts, f.size(x.split.per_row(dims(x))))
+    few = Partition(f, f.op("Minimum", counts, first.stop), usual=first.stop)
+    own = f.op("Slice", x.ref, [0] * len(dims(x)), f.shape([few.own, *dims(x)[1:]]))
+    leading = _placements.as_whole(Value(own, (few.total, *dims(x)[1:]), Split(0, few)))
+    return rewriter.by_axes(Call(call.op, [leading, *bounds]))
 
 
 @RULES.rule("MatrixDiagV3")
