@@ -66,7 +66,10 @@ class Keras3:
             def apply(stock: Any, self: Any, grads: Any, trainable_variables: Any = None) -> Any:
                 context = tf.distribute.get_replica_context()
                 mirrored = context is not None and hasattr(context.strategy.extended, "_devices")
-                if _replica.current() or not mirrored:
+                if _replica.current():  # whose gradients are those of all replicas already
+                    with _replica.Alone().active():
+                        return stock(self, grads, trainable_variables)
+                if not mirrored:
                     return stock(self, grads, trainable_variables)
                 summed = iter(context.all_reduce("SUM", [g for g in grads if g is not None]))
                 with _replica.Alone().active():
@@ -148,7 +151,12 @@ class TfKeras(Keras3):
         self._require("_should_eval _assert_compile_was_called")
 
     def _sum_before_applying(self) -> None:
-        """tf-keras does that itself."""
+        """tf-keras does that itself. Within our step it would be the second time."""
+
+        @wrap(self._internal("src.optimizers.utils"), "all_reduce_sum_gradients")
+        def sum_gradients(stock: Any, *args: Any, **kwargs: Any) -> Any:
+            with _replica.Alone().active() if _replica.current() else contextlib.nullcontext():
+                return stock(*args, **kwargs)
 
     def _read_rows_only(self) -> None:
         """tf-keras asks TensorFlow for just that."""

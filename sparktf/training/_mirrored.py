@@ -45,7 +45,9 @@ class Steps:
         try:
             self._step = self._traced(self.workers.count)
         except (ValueError, TypeError, tf.errors.InvalidArgumentError):
-            if not (self._exact and self._input.own and self._fixed_rows and self.workers.count > 1):
+            if not (
+                self._exact and self._input.own and self._fixed_rows and self.workers.count > 1
+            ):
                 raise
             self._exact = False
             self._step = self._traced(self.workers.count)
@@ -140,7 +142,10 @@ class Steps:
         return tensors[:local]
 
     def _agree(self, announcements: list[Any]) -> None:
-        table, first = np.zeros((self._group.size, self._columns.width), np.int64), self._group.first
+        table, first = (
+            np.zeros((self._group.size, self._columns.width), np.int64),
+            self._group.first,
+        )
         table[first : first + len(announcements)] = announcements
         self._now = tf.constant(self.workers.sum(table, "batch"), tf.int32)
         self._agreed()

@@ -110,7 +110,11 @@ def _act_as_one_process() -> None:
     def segment_ids(stock: Any, splits: Any, *args: Any, **kwargs: Any) -> Any:
         """The ops that compute these do not show that each value belongs to one row."""
         ids = stock(splits, *args, **kwargs)
-        return note("segments", ids, splits) if tf.is_symbolic_tensor(splits) and _replica.current() else ids
+        return (
+            note("segments", ids, splits)
+            if tf.is_symbolic_tensor(splits) and _replica.current()
+            else ids
+        )
 
     @wrap(tf.random.Generator, "_preprocess_key", "key")
     def preprocess_key(stock: Any, generator: Any, key: Any) -> Any:
@@ -143,13 +147,17 @@ def _act_as_one_process() -> None:
             return stock(self, *args, **kwargs)
 
         @wrap(extended, "_reduce_to", "reduce_op value")
-        def reduce_merged(stock: Any, self: Any, reduce_op: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        def reduce_merged(
+            stock: Any, self: Any, reduce_op: Any, value: Any, *args: Any, **kwargs: Any
+        ) -> Any:
             replica = _replica.current()
             if replica is None:
                 return stock(self, reduce_op, value, *args, **kwargs)
             return replica.all_reduce(reduce_op.value, value)
 
-    @wrap(mirrored_strategy.MirroredExtended, "_batch_reduce_to", "reduce_op value_destination_pairs")
+    @wrap(
+        mirrored_strategy.MirroredExtended, "_batch_reduce_to", "reduce_op value_destination_pairs"
+    )
     def reduce_all_merged(stock: Any, self: Any, reduce_op: Any, pairs: Any, *args: Any) -> Any:
         replica = _replica.current()
         if replica is None:
@@ -175,6 +183,8 @@ def _act_as_one_process() -> None:
     @wrap(mirrored_strategy.MirroredExtended, "_create_variable")
     def create(stock: Any, *args: Any, **kwargs: Any) -> Any:
         variable = stock(*args, **kwargs)
+        for local in getattr(variable, "values", ()):
+            local.handle.sparktf_mirrored = weakref.ref(variable)
         if _is_shared_total(variable):
             _give_to_first_replica(variable, variable._primary.read_value())
         return variable
@@ -187,6 +197,12 @@ def _act_as_one_process() -> None:
             if getattr(_thread, "local", False) or vars(variable).get("_sparktf_synced"):
                 return variable._primary
             return stock(*args)
+
+
+def mirrored_of(handle: Any) -> Any:
+    """The variable that has `handle` on one of its devices, or None."""
+    found = getattr(handle, "sparktf_mirrored", None)
+    return found and found()
 
 
 def _is_shared_total(variable: Any) -> bool:

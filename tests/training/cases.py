@@ -61,7 +61,10 @@ def metrics_and_validation(k, env):
     metrics = ["accuracy", k.metrics.AUC(name="auc"), k.metrics.Precision(name="precision")]
     metrics.append(k.metrics.RootMeanSquaredError(name="rmse"))
     valid = batches(X[:23], Y[:23], size=7)
-    return train(mlp(k), None, "adam", metrics=metrics, fit={"validation_data": valid}, test=valid)
+    model = mlp(k)
+    found = train(model, None, "adam", metrics=metrics, fit={"validation_data": valid}, test=valid)
+    state = [variable for metric in model.metrics for variable in metric.variables]
+    return {**found, "state": [variable.numpy() for variable in state]}
 
 
 @case
@@ -243,7 +246,7 @@ def synchronized_batch_norm(k, env):
 
 
 @case
-def plain_batch_norm_and_dropout_keep_workers_identical(k, env):
+def unseeded_dropout_keeps_workers_identical(k, env):
     model = mlp(k, k.layers.BatchNormalization(), k.layers.Dropout(0.5))
     train(model, X, fit={"y": Y, "batch_size": 16})
     assert all(np.isfinite(weight).all() for weight in model.get_weights())
@@ -423,14 +426,14 @@ class Environment:
         )
 
 
-def run_all(env, flavours, names):
+def run_all(env, flavours, programs):
     found = {}
     for flavour in flavours:
-        for name in names:
+        for program in programs:
             try:
-                found[flavour, name] = CASES[name](__import__(flavour), env)
+                found[flavour, program.__name__] = program(__import__(flavour), env)
             except Exception:
-                found[flavour, name] = traceback.format_exc()
+                found[flavour, program.__name__] = traceback.format_exc()
     with open(f"{env.root}/{env.rank}.pickle", "wb") as file:
         pickle.dump(found, file)
 

@@ -28,6 +28,9 @@ _JOINING = ("average", "sum", "gather")
 class Replica(_replica.Alone):
     """Leaves a note in the trace wherever the replicas must meet."""
 
+    def __init__(self) -> None:
+        self._finished: list[Any] = []
+
     def gradients(self, found: Any, sources: Any) -> Any:
         def averaged(gradient: Any, source: Any) -> Any:
             if gradient is None or tf.is_symbolic_tensor(source):
@@ -39,16 +42,26 @@ class Replica(_replica.Alone):
             return tf.IndexedSlices(*parts, gradient.dense_shape)
 
         pairs = zip(tf.nest.flatten(found), tf.nest.flatten(sources), strict=True)
-        return tf.nest.pack_sequence_as(found, [averaged(*pair) for pair in pairs])
+        finished = [averaged(*pair) for pair in pairs]
+        self._finished += finished
+        return tf.nest.pack_sequence_as(found, finished)
 
     def all_reduce(self, operation: str, value: Any) -> Any:
         total = functools.partial(note, "sum" if operation == "SUM" else "average")
-        return tf.nest.map_structure(tf.custom_gradient(lambda x: (total(x), total)), value)
+
+        def reduced(x: Any) -> Any:
+            if any(x is gradient for gradient in self._finished):
+                return x
+            return tf.custom_gradient(lambda x: (total(x), total))(tf.convert_to_tensor(x))
+
+        return tf.nest.map_structure(reduced, value)
 
     def all_gather(self, value: Any, axis: int) -> Any:
         @tf.custom_gradient
         def gather(x: tf.Tensor) -> Any:
-            own = lambda grad: note("own_part", _any_rows(note("sum", grad)), x)  # noqa: E731
+            def own(grad: tf.Tensor) -> tf.Tensor:
+                return note("own_part", _any_rows(note("sum", tf.convert_to_tensor(grad))), x)
+
             return _gathered(x), own
 
         swap = functools.partial(tf.experimental.numpy.swapaxes, axis1=0, axis2=axis)
@@ -145,7 +158,10 @@ class Writer:
         f, given = self._f, list(given)
         for op in graph.walk():  # so that two replicas do not draw the same numbers
             if op.is_stateful and "seed2" in op.attrs:
-                op.attrs = {**op.attrs, "seed2": AttrValue(i=op.attr("seed2") + f.replica.index + 1)}
+                op.attrs = {
+                    **op.attrs,
+                    "seed2": AttrValue(i=op.attr("seed2") + f.replica.index + 1),
+                }
         for at, op in enumerate(graph.arguments):
             if op in totals:
                 before = f.op("ReadVariableOp", given[at].ref, dtype=totals[op].dtype)
@@ -192,7 +208,9 @@ def _add_up(f: Function, ref: Ref, like: Value) -> Ref:
 
 def _own_key(rewriter: Rewriter, call: Call) -> list[Value]:
     f, (key, counter) = rewriter.f, rewriter.on_whole_inputs(call)
-    moved = f.op("AddV2", f.op("Bitcast", key.ref, type=tf.int64), f.constant(f.replica.index, tf.int64))
+    moved = f.op(
+        "AddV2", f.op("Bitcast", key.ref, type=tf.int64), f.constant(f.replica.index, tf.int64)
+    )
     return [Value(f.op("Bitcast", moved, type=tf.uint64), key.dims), counter]
 
 

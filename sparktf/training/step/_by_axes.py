@@ -77,7 +77,12 @@ def _anew(rewriter: Rewriter, call: Call, axes: Axes) -> Iterator[_Choice]:
     if call.op.type not in _costs.PRODUCTS or rewriter.in_loop:
         return
     for value, labels in zip(call.inputs, axes.inputs, strict=False):
-        if value.cause and labels and labels[0] == axes.outputs[0][0] and isinstance(labels[0], str):
+        if (
+            value.cause
+            and labels
+            and labels[0] == axes.outputs[0][0]
+            and isinstance(labels[0], str)
+        ):
             size = _entries.dims(value)[0]
             if rewriter.may_be_rows(size):
                 yield _Choice(labels[0], rewriter.evenly(size), size)
@@ -142,7 +147,9 @@ def _operands(f: Function, call: Call, axes: Axes, choice: _Choice) -> list[Ref]
             refs.append(f.shape(split.own_dims(_entries.sizes(value)), value.dtype))
         elif split := _split(axes.inputs[at] if at < len(axes.inputs) else (), choice):
             dims = replaced(_entries.dims(value), split.axis, choice.size)
-            if dims != value.dims and value.split != split:  # the op needs them equal, and this fails where it would
+            if (
+                dims != value.dims and value.split != split
+            ):  # the op needs them equal, and this fails where it would
                 value = Value(f.reshape(_placements.whole(value), dims), dims)
             refs.append(_placements.part(value, split))
         else:
@@ -186,7 +193,9 @@ def _on_own_rows(rewriter: Rewriter, call: Call, axes: Axes, choice: _Choice) ->
             values.append(Value(ref, dims, combine=axes.combine, source=call))
     if call.op.is_optimizers and len(refs) == 1 and values[0].split:
         f = rewriter.f
-        values[0].make_whole = lambda: Ref(f.copy(call.op, [*map(_placements.whole, call.inputs)]), 0)
+        values[0].make_whole = lambda: Ref(
+            f.copy(call.op, [*map(_placements.whole, call.inputs)]), 0
+        )
     # Outputs that the rule leaves out are scratch space, which only the op's gradient reads.
     return [*values, *(Value(ref, None) for ref in refs[len(values) :])]
 
@@ -204,7 +213,9 @@ def has_equal_rows(value: Value, rows: Size, axis: int = 0) -> bool:
         return False
     pairs = zip(call.inputs, axes.inputs, strict=False)
     return set(_sizes_of(call, axes, label)) == {dims[axis]} and all(
-        has_equal_rows(given, rows, labels.index(label)) for given, labels in pairs if label in labels
+        has_equal_rows(given, rows, labels.index(label))
+        for given, labels in pairs
+        if label in labels
     )
 
 

@@ -29,7 +29,9 @@ class Captures:
         for op, handle in zip(self.arguments, self._tensors, strict=True):
             if (spec := _variable_spec(handle)) is not None:
                 self.variables[op] = spec
-                if (mirrored := _mirrored(handle)) is not None and _replica.is_total(mirrored):
+                if (mirrored := _tensorflow.mirrored_of(handle)) is not None and _replica.is_total(
+                    mirrored
+                ):
                     self.totals[op] = spec
         if len(group.devices) > 1 and _graph.written_arguments(graph, _TABLE_WRITES):
             raise SparkTFError(
@@ -48,7 +50,7 @@ class Captures:
                 self._tensors[at] = tensor
 
     def _plain(self, op: Op, tensor: Any) -> Any:
-        if op in self.variables and _mirrored(tensor) is None:
+        if op in self.variables and _tensorflow.mirrored_of(tensor) is None:
             tensor = tf.raw_ops.ReadVariableOp(resource=tensor, dtype=self.variables[op].dtype)
         return None if tensor.dtype in (tf.resource, tf.variant) else tensor
 
@@ -56,7 +58,7 @@ class Captures:
         """A device that would write to another's variable writes to a copy."""
         found = []
         for op, tensor in zip(self.arguments, self._tensors, strict=True):
-            mirrored = _mirrored(tensor) if op in self.variables else None
+            mirrored = _tensorflow.mirrored_of(tensor) if op in self.variables else None
             if mirrored is not None and mirrored.values[0].handle is tensor:
                 tensor = mirrored.values[local].handle
             elif op in self.variables and op in self._written and (local or mirrored is not None):
@@ -79,16 +81,13 @@ class Captures:
         return self._counters[op][local].handle
 
     def _new_counters(self) -> list[tf.Variable]:
-        return [self._variable(tf.zeros([], tf.int64), at) for at in range(len(self._group.devices))]
+        return [
+            self._variable(tf.zeros([], tf.int64), at) for at in range(len(self._group.devices))
+        ]
 
     def _variable(self, value: Any, local: int) -> tf.Variable:
         with _tensorflow.outside_strategy(), tf.device(self._group.devices[local]):
             return tf.Variable(value, trainable=False)
-
-
-def _mirrored(handle: Any) -> Any:
-    container = getattr(handle, "_distributed_container", None)
-    return container and container()
 
 
 def _variable_spec(handle: Any) -> tf.TensorSpec | None:

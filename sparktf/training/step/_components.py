@@ -13,6 +13,8 @@ import tensorflow as tf
 
 from sparktf.training.step._graph import note
 
+ENTRIES = "entries"  # the name of a spec whose first axis does not count the batch's rows
+
 
 def of(batch: Any) -> list[tf.Tensor]:
     return [part for leaf in tf.nest.flatten(batch) if leaf is not None for part in _of_leaf(leaf)]
@@ -39,16 +41,22 @@ def _specs(leaf: Any) -> list[tf.TensorSpec]:
     shape = leaf.shape
     if isinstance(leaf, tf.RaggedTensorSpec):
         depth = leaf.ragged_rank
-        lengths = [tf.TensorSpec([n], leaf.row_splits_dtype) for n in [shape[0], *[None] * (depth - 1)]]
-        return [*lengths, tf.TensorSpec([None, *shape[depth + 1 :]], leaf.dtype)]
+        lengths = [tf.TensorSpec(shape[:1], leaf.row_splits_dtype)]
+        lengths += [tf.TensorSpec([None], leaf.row_splits_dtype, ENTRIES)] * (depth - 1)
+        return [*lengths, tf.TensorSpec([None, *shape[depth + 1 :]], leaf.dtype, ENTRIES)]
     if isinstance(leaf, tf.SparseTensorSpec):
         return [
             tf.TensorSpec(shape[:1], tf.int64),
-            tf.TensorSpec([None, shape.rank - 1], tf.int64),
-            tf.TensorSpec([None], leaf.dtype),
+            tf.TensorSpec([None, shape.rank - 1], tf.int64, ENTRIES),
+            tf.TensorSpec([None], leaf.dtype, ENTRIES),
             tf.TensorSpec([shape[0], 0, *shape[1:]]),
         ]
-    return [tf.TensorSpec([None] if shape.rank == 0 else shape, leaf.dtype)]
+    is_scalar = shape.rank == 0
+    return [
+        tf.TensorSpec([None], leaf.dtype, ENTRIES)
+        if is_scalar
+        else tf.TensorSpec(shape, leaf.dtype)
+    ]
 
 
 def assemble(spec: Any, parts: Iterator[tf.Tensor]) -> Any:
@@ -66,7 +74,10 @@ def _assemble_leaf(spec: Any, parts: list[tf.Tensor]) -> Any:
         lengths, places, values, outline = parts
         rows = tf.ragged.row_splits_to_segment_ids(_splits(lengths, values))
         rows_first, _, *others = tf.unstack(tf.shape(outline, tf.int64))
-        shape = [n if n is not None else m for n, m in zip(spec.shape, [rows_first, *others], strict=True)]
+        shape = [
+            n if n is not None else m
+            for n, m in zip(spec.shape, [rows_first, *others], strict=True)
+        ]
         shape = [tf.cast(size, tf.int64) for size in shape]
         return tf.SparseTensor(tf.concat([rows[:, None], places], 1), values, tf.stack(shape))
     return parts[0][0] if spec.shape.rank == 0 else parts[0]

@@ -208,7 +208,9 @@ def of_each_output(call: Call) -> list[Any]:
     axis, *shapes = call.inputs  # ConcatOffset
     offsets, start = [], 0
     for shape in map(sizes, shapes):
-        offsets.append([start if at == numbers(axis)[0] % len(shape) else 0 for at in range(len(shape))])
+        offsets.append(
+            [start if at == numbers(axis)[0] % len(shape) else 0 for at in range(len(shape))]
+        )
         start += shape[numbers(axis)[0]]
     return offsets
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from sparktf.training.step import _placements
 from sparktf.training.step._function import Node, Ref
 from sparktf.training.step._graph import Graph, Op
-from sparktf.training.step._placements import Call, Value, measured
+from sparktf.training.step._placements import Value, measured
 from sparktf.training.step._rewriter import Rewriter
 from sparktf.training.step.rules import (
     _control_flow,
@@ -22,15 +22,8 @@ from sparktf.training.step.rules import (
 )
 from sparktf.training.step.rules._registry import joined
 
-
-def _pass_on(rewriter: Rewriter, call: Call) -> list[Value]:
-    """The step sees one replica, which has nothing to add to or gather from."""
-    return [call.inputs[0]]
-
-
 RULES = joined(
-    *(m.RULES for m in (_control_flow, _effects, _indices, _lists, _random, _shapes, _sums)),
-    {kind: [_pass_on] for kind in ("average", "sum", "gather", "own_part", "replica")},
+    *(m.RULES for m in (_effects, _control_flow, _indices, _lists, _random, _shapes, _sums)),
 )
 
 

@@ -79,11 +79,17 @@ def converted(value: Value, form: Form) -> Ref:
     if value.content is not None and _placement(value.content) == _placement(form.content):
         return value.ref
     remake: Remake | None = value.memo.get("remake")
-    return remake(form.content) if remake else _placements.impossible(value, value.memo.get("blame"))
+    return (
+        remake(form.content) if remake else _placements.impossible(value, value.memo.get("blame"))
+    )
 
 
 def _placement(form: Form) -> Any:
-    return form.split, form.combine, form.content and form.content.is_local and _placement(form.content)
+    return (
+        form.split,
+        form.combine,
+        form.content and form.content.is_local and _placement(form.content),
+    )
 
 
 def value_of(ref: Ref, form: Form, static: Shape) -> Value:

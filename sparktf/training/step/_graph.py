@@ -25,7 +25,14 @@ BODIES = {
     "While": ("cond", "body"),
     "StatelessWhile": ("cond", "body"),
 }
-_WRITES = ("Assign", "ResourceApply", "ResourceSparseApply", "ResourceScatter", "ResourceStrided", "Rng")
+_WRITES = (
+    "Assign",
+    "ResourceApply",
+    "ResourceSparseApply",
+    "ResourceScatter",
+    "ResourceStrided",
+    "Rng",
+)
 _NOTE = re.compile(r"(?:^|/)sparktf_(\w+?)_note(?:_\d+)?$")
 
 
@@ -197,7 +204,10 @@ def written_arguments(graph: Graph, kinds: tuple[str, ...] = _WRITES) -> set[Op]
 def written_by(op: Op, kinds: tuple[str, ...] = _WRITES) -> list[Op]:
     found = [_origin(source) for source in op.inputs] if op.type.startswith(kinds) else []
     for body in op.bodies:
-        inner, given = written_arguments(body, kinds), op.inputs[len(op.inputs) - len(body.arguments) :]
+        inner, given = (
+            written_arguments(body, kinds),
+            op.inputs[len(op.inputs) - len(body.arguments) :],
+        )
         found += [_origin(s) for s, own in zip(given, body.arguments, strict=True) if own in inner]
     return [handle for handle in found if handle.dtypes[0] == tf.resource]
 

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from sparktf.errors import DataError
 from sparktf.training.step import _sizes
+from sparktf.training.step._components import ENTRIES
 from sparktf.training.step._function import Function, Ref
 from sparktf.training.step._placements import Partition, Split, Value
 
@@ -58,6 +59,8 @@ class Columns:
             self._of.append({axis: self.width + at for at, axis in enumerate(axes)})
             self.width += len(axes)
         self._leading = {ROWS, *(columns[0] for columns in self._of)}
+        pairs = zip(specs, self._of, strict=True)
+        self._counting_rows = {ROWS, *(of[0] for spec, of in pairs if spec.name != ENTRIES)}
         self.has_open_sizes = self.width - _FIRST_SIZE > len(specs)
 
     def announce(self, rows: Any, fingerprint: Any, components: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -68,20 +71,24 @@ class Columns:
             sizes += [tf.rank(tensor) if axis is None else shape[axis] for axis in columns]
         return tf.stack(sizes)
 
-    def layout(self, table: Table) -> Layout:
+    def layout(self, table: Table, lasting: bool = False) -> Layout:
+        """A `lasting` one leaves out what is likely to change with the next batch."""
         pairs = zip(self.specs, self._of, strict=True)
-        ranks = [int(table[:, of[None]].max()) if None in of else spec.shape.rank for spec, of in pairs]
+        ranks = [
+            int(table[:, of[None]].max()) if None in of else spec.shape.rank for spec, of in pairs
+        ]
         if not all(0 < rank <= _MOST_AXES for rank in ranks):
             raise DataError(
                 "The dataset gives a tensor of unknown rank, which has no batch axis or more than "
                 f"{_MOST_AXES} axes. Declare its shape with tf.ensure_shape."
             )
-        keys = [
-            column.tobytes() if at in self._leading else int(column.max())
-            for at, column in enumerate(table.T)
-        ]
-        keys[PRESENT], keys[FINGERPRINT] = "present", "fingerprint"
-        return Layout(tuple(ranks), _firsts(keys), not table[:, list(self._leading)].all())
+        keys: list[Hashable] = list(range(self.width))
+        for at in range(_FIRST_SIZE, self.width * (not lasting)):
+            keys[at] = table[:, at].tobytes() if at in self._leading else str(table[:, at].max())
+        for at in self._counting_rows:
+            keys[at] = tuple(table[:, at])
+        is_empty = lasting or not table[:, list(self._leading)].all()
+        return Layout(tuple(ranks), _firsts(keys), is_empty)
 
     def _sizes(self, at: int, rank: int) -> list[tuple[int | None, int | None]]:
         """Each axis's column, or else its fixed size."""

@@ -194,7 +194,10 @@ def _join(value: Value) -> Ref:
         return _join_strings(value, value.split, dims)
     axis, partition = value.split
     order = [axis, *(other for other in range(len(dims)) if other != axis)]
-    ref, moved = f.op("Transpose", value.ref, order) if axis else value.ref, [dims[a] for a in order]
+    ref, moved = (
+        f.op("Transpose", value.ref, order) if axis else value.ref,
+        [dims[a] for a in order],
+    )
     row = _sizes.product([value.split.per_row(dims), *moved[1:]])
     missing = partition.longest - partition.own
     padded = f.pad(f.reshape(ref, [-1]), [0], [missing * row])

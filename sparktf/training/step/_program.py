@@ -33,18 +33,17 @@ _FASTER = (
 class Program:
     """`traced` takes the components of the whole batch, or with `exact` off those of one part."""
 
-    def __init__(self, traced: Any, group: Group, name: str, exact: bool) -> None:
+    def __init__(self, traced: Any, columns: Columns, group: Group, name: str, exact: bool) -> None:
         self._traced, self._group, self._name, self._exact = traced, group, name, exact
         self._graph = graph = _graph.read(traced.graph)
         self._captures = Captures(traced, graph, group)
         self._captures.agree(graph)
         self._captured = [self._captures.on_device(at) for at in range(len(group.devices))]
         _costs.mark_updates(graph, self._captures.totals)
-        given = graph.arguments[: len(graph.arguments) - len(self._captures.arguments)]
-        self._columns = Columns([tf.TensorSpec(op.shapes[0], op.dtypes[0]) for op in given])
+        self._columns = columns
         self._functions: dict[Layout, Callable[..., list[Any]]] = {}
-        # A second function would only be faster for convolutions, and start random ops anew.
-        self._has_one_function = _random.keeps_state_in_ops(graph) or not any(
+        self._lasting = _random.keeps_state_in_ops(graph)  # which a new function would lose
+        self._has_windows = any(
             "Conv" in op.type or "Pool" in op.type for op in graph.walk() if op.number >= 0
         )
         self._layout: Layout | None = None
@@ -56,8 +55,8 @@ class Program:
 
         It gives all replicas' next announcements, and then the step's outputs.
         """
-        found = self._columns.layout(table)
-        if self._has_one_function:
+        found = self._columns.layout(table, self._lasting)
+        if not self._has_windows:  # only those are faster where no share is empty
             found = dataclasses.replace(found, may_be_empty=True)
         layout = self._layout = found if self._layout is None else self._layout.loosened(found)
         if layout not in self._functions:
@@ -119,7 +118,9 @@ class Program:
         else:
             writer = _averaged.Writer(f, f.take(table, _layout.ROWS, 1))
             rewriter.rules = writer.rules()
-            outputs, effects = writer.write(rewriter, graph, given, captures.totals, captures.variables)
+            outputs, effects = writer.write(
+                rewriter, graph, given, captures.totals, captures.variables
+            )
         definition = schedule.finish(f, [announced, *outputs], effects)
         definition.arguments = [table, upcoming, *refs, *counters.values()]
         self._captured[local][len(captures.arguments) :] = [
@@ -162,7 +163,9 @@ def _side_by_side(replicas: Sequence[Definition], width: int) -> Definition:
             attrs[name] = AttrValue()
             attrs[name].list.type.extend(ref.dtype.as_datatype_enum for ref in typed)
         dtypes = [ref.dtype for ref in replica.outputs]
-        calls.append(f.add("StatefulPartitionedCall", [table, *refs], attrs, dtypes, calls=[replica]))
+        calls.append(
+            f.add("StatefulPartitionedCall", [table, *refs], attrs, dtypes, calls=[replica])
+        )
     fed = [ref for refs in own for ref in refs[: width + 1]]
     captured = [ref for refs in own for ref in refs[width + 1 :]]
     return Definition(f, calls, calls[0].outputs, calls, [table, *fed, *captured])

@@ -13,7 +13,7 @@ from sparktf.training import _batches, _replica, _tensorflow
 from sparktf.training._keras import Keras3
 from sparktf.training.step import _averaged, _components
 from sparktf.training.step._collectives import Group
-from sparktf.training.step._layout import Table
+from sparktf.training.step._layout import Columns, Table
 from sparktf.training.step._program import Program
 
 # TensorFlow keeps a nested function's traces by device. Under this one it finds none that were
@@ -55,7 +55,8 @@ class Step:
     @property
     def program(self) -> Program:
         if self._program is None:
-            self._program = Program(self._traced, self._group, self._name, self.exact)
+            columns = Columns(_components.specs(self._spec))
+            self._program = Program(self._traced, columns, self._group, self._name, self.exact)
         return self._program
 
     def function_for(self, table: Table) -> Callable[..., Sequence[Any]]:

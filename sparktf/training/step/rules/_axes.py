@@ -71,7 +71,7 @@ Sqrt Square StaticRegexFullMatch StaticRegexReplace StringLength StringLower Str
 StringToHashBucketFast StringToHashBucketStrong StringToNumber StringUpper Tan Tanh"""
 BINARY = """Add AddV2 Atan2 BitwiseAnd BitwiseOr BitwiseXor Div DivNoNan Equal FloorDiv FloorMod
 Greater GreaterEqual Less LessEqual LogicalAnd LogicalOr Maximum Minimum Mul MulNoNan NotEqual Pow
-RealDiv SquaredDifference Sub Xdivy Xlog1py Xlogy"""
+Polygamma RealDiv SquaredDifference Sub Xdivy Xlog1py Xlogy"""
 _SAME_SHAPES = """AddN EluGrad LeakyReluGrad ReciprocalGrad Relu6Grad ReluGrad RsqrtGrad SeluGrad
 SigmoidGrad SoftplusGrad SoftsignGrad SqrtGrad TanhGrad"""
 REDUCTIONS = "Sum Mean Max Min Prod All Any"
@@ -324,7 +324,9 @@ def _concatenate(call: Call) -> Axes:
 def _split(call: Call) -> Axes:
     x, axis = call.inputs[::-1] if call.op.type == "Split" else call.inputs[::2]
     labels = _own(x, *numbers(axis))
-    return Axes([(), labels] if call.op.type == "Split" else [labels], [labels] * len(call.op.dtypes))
+    return Axes(
+        [(), labels] if call.op.type == "Split" else [labels], [labels] * len(call.op.dtypes)
+    )
 
 
 def _subscripted(call: Call, shape: Sequence[Size]) -> tuple[Labels, Labels]:
@@ -379,7 +381,9 @@ def _pad(call: Call) -> Axes:
     x, amounts = call.inputs[0], sizes(call.inputs[1])
     pairs = list(zip(amounts[::2], amounts[1::2], strict=True))
     labels = [label if pair == (0, 0) else None for label, pair in zip(_own(x), pairs, strict=True)]
-    out = [label or size + a + b for label, size, (a, b) in zip(labels, dims(x), pairs, strict=True)]
+    out = [
+        label or size + a + b for label, size, (a, b) in zip(labels, dims(x), pairs, strict=True)
+    ]
     return Axes([labels], [out])
 
 
@@ -432,8 +436,7 @@ def _gather_points(call: Call) -> Axes:
     depth, picks = dims(indices)[-1], _labels(rank(indices) - 1, "i")
     if not isinstance(depth, int):
         raise NotKnown
-    labels = _own(table, *range(depth))
-    return Axes([labels, (*picks, None)], [(*picks, *labels[depth:])])
+    return Axes([(), (*picks, None)], [(*picks, *dims(table)[depth:])])
 
 
 @_rule("UnsortedSegmentSum")
@@ -459,7 +462,9 @@ def _count(call: Call) -> Axes:
     is_dense = call.op.type == "DenseBincount"
     by_row = is_dense and rank(x) == 2
     labels = ("row", None) if by_row else _own(x)
-    if dims(weights) not in (dims(x), (0,)) or (is_dense and call.op.attr("binary_output") > by_row):
+    if dims(weights) not in (dims(x), (0,)) or (
+        is_dense and call.op.attr("binary_output") > by_row
+    ):
         raise NotKnown
     inputs = [labels, (), labels if dims(weights) == dims(x) else ()]
     return Axes(inputs, [(*["row"] * by_row, *sizes(bins))], "Sum")

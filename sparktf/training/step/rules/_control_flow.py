@@ -154,7 +154,10 @@ class _Loop:
             return None
         forms, body = settled
         test = self.rewrite(self.call.op.bodies[0], forms)
-        results = [[_placements.whole(test.outputs[0])], list(map(_forms.converted, body.outputs, forms))]
+        results = [
+            [_placements.whole(test.outputs[0])],
+            list(map(_forms.converted, body.outputs, forms)),
+        ]
         parts = list(zip((test, body), results, strict=True))
         if not self.is_whole and any(
             _exchanges.is_exchange(node) or any(map(_exchanges.collectives, node.calls))
@@ -172,8 +175,12 @@ class _Loop:
         attrs = {"T": _types(inputs), "cond": cond, "body": turn}
         node = _add(self.rewriter, self.call, inputs, [ref.dtype for ref in inputs], calls, attrs)
         values = list(self.inputs)
-        for at, form, ref, last in zip(self.carried, forms, node.outputs, body.outputs, strict=False):
-            values[at] = _result(self.call, ref, form, at, self.cause if self.is_whole else last.cause)
+        for at, form, ref, last in zip(
+            self.carried, forms, node.outputs, body.outputs, strict=False
+        ):
+            values[at] = _result(
+                self.call, ref, form, at, self.cause if self.is_whole else last.cause
+            )
         return values
 
 

@@ -30,7 +30,7 @@ def _check_own_rows(rewriter: Rewriter, call: Call) -> list[Value] | None:
     return [condition] * len(call.op.dtypes)
 
 
-@RULES.rule("PyFunc PyFuncStateless EagerPyFunc Timestamp IteratorGetNext")
+@RULES.rule("PyFunc PyFuncStateless EagerPyFunc IteratorGetNext")
 def _ask_first_replica(rewriter: Rewriter, call: Call) -> list[Value]:
     """Each worker runs it once, for its effects. All go on with one worker's answer."""
     f = rewriter.f
@@ -43,7 +43,7 @@ def _ask_first_replica(rewriter: Rewriter, call: Call) -> list[Value]:
     ]
 
 
-@RULES.rule("PrintV2 WriteSummary WriteScalarSummary WriteHistogramSummary WriteImageSummary")
+@RULES.rule("PrintV2 WriteSummary")
 def _once_per_worker(rewriter: Rewriter, call: Call) -> list[Value]:
     f = rewriter.f
     if f.replica.is_first_of_worker:

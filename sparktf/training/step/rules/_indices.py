@@ -77,7 +77,9 @@ def _row_of_each_value(rewriter: Rewriter, call: Call) -> list[Value]:
     ends = f.reshape(f.cast(f.op("Cumsum", lengths.ref, 0), tf.int32), [1, -1])
     places = f.reshape(f.op("Range", 0, f.size(count), 1), [1, -1])
     own = f.cast(f.reshape(f.op("UpperBound", ends, places), [-1]), ids.dtype)
-    return [_indices(f, ragged.count, ragged.values, _Targets(dims(lengths)[0], lengths.split, own))]
+    return [
+        _indices(f, ragged.count, ragged.values, _Targets(dims(lengths)[0], lengths.split, own))
+    ]
 
 
 @RULES.rule("StridedSlice")

@@ -132,7 +132,9 @@ def _element_shape(rewriter: Rewriter, call: Call) -> list[Value] | None:
     content = _content(call.inputs[0])
     if not content.is_local or content.dims is None:
         return None
-    return [rewriter.sizes([-1 if size is None else size for size in content.dims], call.op.dtypes[0])]
+    return [
+        rewriter.sizes([-1 if size is None else size for size in content.dims], call.op.dtypes[0])
+    ]
 
 
 @RULES.rule("ZerosLike AddN")
@@ -159,7 +161,9 @@ def _wrap(rewriter: Rewriter, call: Call) -> list[Value] | None:
         return None
     f, (x,) = rewriter.f, call.inputs
     found = _forms.of(x, with_entries=True)
-    return [_container(call, found, lambda content: Ref(f.copy(call.op, [converted(x, content)]), 0))]
+    return [
+        _container(call, found, lambda content: Ref(f.copy(call.op, [converted(x, content)]), 0))
+    ]
 
 
 @RULES.rule("OptionalGetValue")

@@ -97,14 +97,17 @@ def _unbroadcast(rewriter: Rewriter, call: Call) -> list[Value] | None:
     if total is None or total.op.type != "Sum":
         return None
     (x, axes), wanted = total.inputs, tuple(sizes(call.inputs[1]))
+    before = 0
+    if axes.source and axes.source.op.type == "AddV2":  # an einsum counts from its ellipsis
+        before, axes = numbers(axes.source.inputs[0])[0], axes.source.inputs[1]
     chosen = axes.source
     if chosen is None or chosen.op.type != "BroadcastGradientArgs":
         return None
     shapes = [tuple(sizes(shape)) for shape in chosen.inputs]
-    own, matrix = shapes[axes.ref.port], _entries.rank(x) - max(map(len, shapes))
-    if wanted[: len(own)] != own or len(wanted) != len(own) + matrix or matrix not in (0, 2):
+    given = shapes[axes.ref.port]
+    aligned = (*wanted[:before], *[1] * (max(map(len, shapes)) - len(given)), *wanted[before:])
+    if wanted[before : before + len(given)] != given or len(aligned) != _entries.rank(x):
         return None
-    aligned = (*[1] * (_entries.rank(x) - len(wanted)), *wanted)
     summed = [at for at, size in enumerate(aligned) if size != dims(x)[at]]
     if all(aligned[at] == 1 for at in summed):
         return [reshaped(rewriter, rewriter.apply("Sum", x, summed) if summed else x, wanted)]
@@ -215,7 +218,11 @@ def _first_rows(rewriter: Rewriter, call: Call) -> list[Value] | None:
         return None
     first = _entries.slices(call.op, *map(numbers, bounds))[0]
     first = slice(first, first + 1, 1) if isinstance(first, int) else first
-    if not isinstance(first, slice) or first.step != 1 or not 0 <= (first.start or 0) < (first.stop or 0):
+    if (
+        not isinstance(first, slice)
+        or first.step != 1
+        or not 0 <= (first.start or 0) < (first.stop or 0)
+    ):
         return None
     counts = f.op("Mul", x.split.partition.counts, f.size(x.split.per_row(dims(x))))
     few = Partition(f, f.op("Minimum", counts, first.stop), usual=first.stop)
@@ -228,7 +235,11 @@ def _first_rows(rewriter: Rewriter, call: Call) -> list[Value] | None:
 def _diagonal_matrix(rewriter: Rewriter, call: Call) -> list[Value] | None:
     """tf.eye, which labels the scores of in-batch negatives."""
     diagonal, offset, rows, columns, padding = call.inputs
-    if _entries.rank(diagonal) != 1 or [*numbers(offset), *sizes(rows), *sizes(columns)] != [0, -1, -1]:
+    if _entries.rank(diagonal) != 1 or [*numbers(offset), *sizes(rows), *sizes(columns)] != [
+        0,
+        -1,
+        -1,
+    ]:
         raise NotKnown
     size = dims(diagonal)[0]
     return [_with_diagonal(rewriter, call, padding, diagonal, (size, size))]

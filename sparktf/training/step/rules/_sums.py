@@ -40,7 +40,7 @@ def _mean_over(rewriter: Rewriter, x: Value, axes: Sequence[int], keep_dims: boo
     return rewriter.apply("RealDiv", total, _count(rewriter, x, axes))
 
 
-@RULES.rule("AddN AddV2 Add Sub")
+@RULES.rule("AddN AddV2")
 def _add(rewriter: Rewriter, call: Call) -> list[Value] | None:
     """A loop adds its terms up before they are sent. Elsewhere only terms are added to terms."""
     terms = [value.combine == "Sum" for value in call.inputs]
@@ -52,8 +52,7 @@ def _add(rewriter: Rewriter, call: Call) -> list[Value] | None:
     return [Value(ref, call.inputs[0].dims, combine="Sum")]
 
 
-@RULES.rule("Neg Transpose StridedSlice Slice Pad Sum Squeeze ExpandDims Unpack Cast Mul")
-@RULES.rule("StridedSliceGrad Pack ConcatV2")
+@RULES.rule("Neg Transpose Slice Pad Sum Unpack Cast Mul StridedSliceGrad Pack")
 def _linear_in_loop(rewriter: Rewriter, call: Call) -> list[Value] | None:
     """What lies between the gradient of a recurrent weight and the sum over all time steps."""
     kind, inputs = call.op.type, call.inputs
@@ -63,7 +62,6 @@ def _linear_in_loop(rewriter: Rewriter, call: Call) -> list[Value] | None:
     linear = {
         "StridedSliceGrad": [4],
         "Pack": range(len(inputs)),
-        "ConcatV2": range(len(inputs) - 1),
         "Mul": terms[:1],
     }.get(kind, [0])
     dtypes = (*call.op.dtypes, *(inputs[at].dtype for at in linear))

@@ -1,5 +1,7 @@
 """Programs whose result for one row depends on the others, or on the size of the batch."""
 
+import importlib.util
+
 import numpy as np
 import tensorflow as tf
 
@@ -147,7 +149,9 @@ def mixup_and_gradients_within_the_step(k, env):
     class Critic(k.Model):
         def __init__(self):
             super().__init__()
-            self.net = regressor(k, k.layers.Reshape([6, 1]), k.layers.Conv1D(1, 3), k.layers.Flatten())
+            self.net = regressor(
+                k, k.layers.Reshape([6, 1]), k.layers.Conv1D(1, 3), k.layers.Flatten()
+            )
 
         def call(self, x):
             return self.net(x)
@@ -226,10 +230,33 @@ def in_batch_negatives(k, env):
 
 
 @case
+def negatives_of_a_recommender_library(k, env):
+    if not is_keras3(k):
+        import tensorflow_recommenders as tfrs
+
+        task = tfrs.tasks.Retrieval(remove_accidental_hits=True, temperature=0.5)
+        return towers(k, lambda users, items, ids: task(users, items, candidate_ids=ids))
+    if importlib.util.find_spec("keras_rs") is None:  # it needs a newer stack than emr7
+        return {}
+    from keras_rs import layers
+
+    hits, chances = layers.RemoveAccidentalHits(), layers.SamplingProbabilityCorrection()
+
+    def loss(users, items, ids):
+        labels = k.ops.eye(tf.shape(users)[0])
+        scores = chances(users @ k.ops.transpose(items), tf.cast(ids + 1, tf.float32) / 78)
+        return k.losses.CategoricalCrossentropy(from_logits=True)(labels, hits(scores, labels, ids))
+
+    return towers(k, loss)
+
+
+@case
 def pairs_within_the_batch(k, env):
     if not is_keras3(k):
         return {}  # tf-keras has no such loss
-    return fit(regressor(k, outputs=4), batches(X[:42], IDS[:42, 0] % 3), k.losses.Circle(gamma=3.0))
+    return fit(
+        regressor(k, outputs=4), batches(X[:42], IDS[:42, 0] % 3), k.losses.Circle(gamma=3.0)
+    )
 
 
 @case
@@ -255,11 +282,18 @@ def parts_of_a_batch_that_are_not_rows(k, env):
             scores = tf.matmul(self.net(x["rows"]), self.net(x["offers"]), transpose_b=True)
             dense = tf.sparse.to_dense(x["sparse"])
             words = tf.cast(tf.strings.length(tf.unique(x["words"])[0]), tf.float32)
-            return tf.reduce_max(scores, 1, True) * x["scale"] + self.net(dense) + tf.reduce_mean(words)
+            return (
+                tf.reduce_max(scores, 1, True) * x["scale"]
+                + self.net(dense)
+                + tf.reduce_mean(words)
+            )
 
     def more(x, y):
         offers = tf.constant(X[:5]) + tf.reduce_mean(x)
-        sparse, words = tf.sparse.from_dense(tf.nn.relu(x)), tf.as_string(tf.cast(x[:, 0] * 9, tf.int32))
+        sparse, words = (
+            tf.sparse.from_dense(tf.nn.relu(x)),
+            tf.as_string(tf.cast(x[:, 0] * 9, tf.int32)),
+        )
         return {"rows": x, "offers": offers, "scale": 0.5, "sparse": sparse, "words": words}, y
 
     model = Nearest()

@@ -1,5 +1,8 @@
 """Models that keep rows apart. They must stay split, as well as give one process's result."""
 
+import functools
+from unittest import mock
+
 import numpy as np
 import tensorflow as tf
 
@@ -11,8 +14,24 @@ SENTENCES = np.array([" ".join(WORDS[at : at + 1 + at % 4]) for at in range(ROWS
 
 
 def case(function):
-    CASES[function.__name__] = function
-    return function
+    """On a worker, it also reports each step's collectives and its share of repeated work."""
+
+    @functools.wraps(function)
+    def watched(k, env):
+        if env.rank is None:
+            return {**function(k, env), "only among workers": []}
+        from sparktf.training.step import _costs, _exchanges, _program
+
+        with mock.patch.object(_program, "_warn_if_slow") as built:
+            found = function(k, env)
+        steps = [call.args[0] for call in built.call_args_list]
+        facts = [
+            [len(_exchanges.collectives(step)), _costs.most_repeated(step)[0]] for step in steps
+        ]
+        return {**found, "only among workers": facts}
+
+    CASES[function.__name__] = watched
+    return watched
 
 
 def stack(k, shape, *layers, dtype="float32", **options):
@@ -147,7 +166,9 @@ def stock_losses_and_metrics_of_classes(k, env):
     losses += _stock(k.losses, "CosineSimilarity Huber LogCosh MeanSquaredLogarithmicError")
     losses += _stock(k.losses, "BinaryFocalCrossentropy CategoricalFocalCrossentropy SquaredHinge")
     metrics = _stock(k.metrics, "CategoricalAccuracy AUC Recall BinaryAccuracy MeanAbsoluteError")
-    metrics += [k.metrics.TopKCategoricalAccuracy(2),]
+    metrics += [
+        k.metrics.TopKCategoricalAccuracy(2),
+    ]
     metrics += [k.metrics.OneHotMeanIoU(6), k.metrics.PrecisionAtRecall(0.5)]
     for at, metric in enumerate(metrics):
         setattr(metric, "name" if is_keras3(k) else "_name", f"metric{at}")
@@ -157,4 +178,6 @@ def stock_losses_and_metrics_of_classes(k, env):
     def loss(y, p):
         return sum(one(y, p) for one in losses)
 
-    return train(model, data, loss=loss, weighted_metrics=metrics, metrics=[k.metrics.F1Score("macro")])
+    return train(
+        model, data, loss=loss, weighted_metrics=metrics, metrics=[k.metrics.F1Score("macro")]
+    )

@@ -1,0 +1,121 @@
+"""Running programs in one plain process and under the runner, and comparing what they find."""
+
+import functools
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+
+import sparktf
+from tests.sessions import session
+from tests.training import cases
+
+FLAVOURS = ("keras", "tf_keras")
+_scratch = tempfile.TemporaryDirectory()
+
+
+def chosen(programs):
+    """SPARKTF_CASES may name a few."""
+    names = os.environ.get("SPARKTF_CASES")
+    return tuple(p for p in programs if not names or p.__name__ in names.split(","))
+
+
+def name_of(program):
+    return program.__name__
+
+
+def new_root():
+    return tempfile.mkdtemp(dir=_scratch.name)
+
+
+def _using(flavour):
+    return mock.patch.dict(os.environ, TF_USE_LEGACY_KERAS=str(int(flavour == "tf_keras")))
+
+
+@functools.cache
+def tables():
+    rows = pd.DataFrame({"x": list(cases.X), "y": list(cases.Y), "word": cases.WORDS})
+    rows.to_parquet(f"{_scratch.name}/rows")
+    rows[:1].to_parquet(f"{_scratch.name}/tiny")
+    return {
+        name: sparktf.make_spark_converter(f"{_scratch.name}/{name}") for name in ("rows", "tiny")
+    }
+
+
+def load(root, rank):
+    return pickle.loads(Path(root, f"{rank}.pickle").read_bytes())
+
+
+@functools.cache
+def plain(flavour, workers, programs):
+    root = new_root()
+    request = pickle.dumps((cases.Environment(root, tables(), workers), [flavour], programs))
+    command = [sys.executable, "-m", "tests.training.cases"]
+    with _using(flavour):
+        subprocess.run(
+            command, input=request, check=True, timeout=600, cwd=Path(__file__).parents[2]
+        )
+    return load(root, None)
+
+
+@functools.cache
+def distributed(flavour, devices, programs):
+    """`devices` holds the number of replicas in each worker."""
+    root, converters = new_root(), tables()
+
+    def train():
+        rank = sparktf.context().rank
+        logical = [tf.config.LogicalDeviceConfiguration()] * devices[rank]
+        tf.config.set_logical_device_configuration(
+            tf.config.list_physical_devices("CPU")[0], logical
+        )
+        strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        assert strategy.num_replicas_in_sync == sum(devices)
+        with strategy.scope():
+            cases.run_all(
+                cases.Environment(root, converters, len(devices), rank), [flavour], programs
+            )
+
+    session()
+    try:
+        with _using(flavour):
+            sparktf.MirroredStrategyRunner(
+                num_slots=len(devices), use_custom_strategy=True, stall_timeout=10
+            ).run(train)
+    except sparktf.TrainingError as error:
+        return error, root
+    return [load(root, rank) for rank in range(len(devices))], root
+
+
+def assert_same(found, want, tolerance, where=""):
+    if isinstance(want, dict):
+        assert sorted(found) == sorted(want), where
+        for key in want:
+            if key != "only among workers" or not tolerance:
+                assert_same(found[key], want[key], tolerance, f"{where}/{key}")
+    elif isinstance(want, list):
+        assert len(found) == len(want), where
+        for at, (one, other) in enumerate(zip(found, want, strict=True)):
+            assert_same(one, other, tolerance, f"{where}/{at}")
+    elif isinstance(want, str):
+        assert found == want, where
+    else:
+        np.testing.assert_allclose(found, want, rtol=0, atol=tolerance, err_msg=where)
+
+
+def compare(ranks, want):
+    """A case that raised has left its traceback in place of a result."""
+    for result in (want, *ranks):
+        if isinstance(result, str):
+            pytest.fail(result[-3000:], pytrace=False)
+    assert_same(ranks[0], want, 1e-4)
+    for rank in ranks[1:]:
+        assert_same(rank, ranks[0], 0)

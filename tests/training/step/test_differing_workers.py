@@ -1,0 +1,229 @@
+"""What workers do when they are not alike, what they warn of and refuse, and `exact=False`."""
+
+import functools
+import inspect
+import traceback
+import warnings
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import sparktf
+from tests.sessions import session
+from tests.training.cases import IDS, X, Y, batches, mlp, seeded, train
+from tests.training.step import averaged_cases
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+
+def on_all_ranks(value):
+    strategy = tf.distribute.get_strategy()
+    return strategy.gather(strategy.run(lambda: tf.constant(value)[None]), 0).numpy()
+
+
+def own(dataset):
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    return dataset.with_options(options)
+
+
+def refused(message):
+    return pytest.raises(sparktf.SparkTFError, match=message)
+
+
+def unseeded_dropout_differs_for_each_row(k, rank):
+    class Masks(k.Model):
+        def __init__(self):
+            super().__init__()
+            self.dropout = k.layers.Dropout(0.5)
+
+        def test_step(self, data):
+            return {"masks": self.dropout(data[0], training=True)}
+
+    model, ones = Masks(), np.ones((6, 64), "float32")
+    model.compile()
+    masks = [model.test_on_batch(ones, ones, return_dict=True)["masks"] for _ in range(2)]
+    assert len(np.unique(np.concatenate(masks), axis=0)) == 12
+
+
+def constants_are_rank_zeros(k, rank):
+    def loss_of(rank):
+        table = tf.range(300.0) / 300 + rank
+        return lambda y, p: tf.reduce_mean((y - p) ** 2) * (rank + 1) * table[7]
+
+    found, want = (train(mlp(k), loss=loss_of(which)) for which in (rank, 0))
+    np.testing.assert_array_equal(found["weights"][0], want["weights"][0])
+
+
+def only_the_chief_prints(k, rank):
+    def loss_that_prints(what):
+        def loss(y, p):
+            error = tf.reduce_mean((y - p) ** 2)
+            if rank == 0 and what:
+                tf.print({"loss": error, "rows": p}[what], output_stream="file:///dev/null")
+            return error
+
+        return loss
+
+    want = train(mlp(k), loss=loss_that_prints(None))["weights"][0]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "sparktf")
+        found = train(mlp(k), loss=loss_that_prints("loss"))["weights"][0]
+    np.testing.assert_array_equal(found, want)
+    with pytest.warns(UserWarning, match="Only some workers print"):
+        found = train(mlp(k), loss=loss_that_prints("rows"))["weights"][0]
+    np.testing.assert_allclose(found, want, atol=1e-6)
+
+
+def own_batches_of_other_widths_and_numbers(k, rank):
+    def model():
+        layers = [k.layers.Embedding(6, 2, mask_zero=True), k.layers.GlobalAveragePooling1D()]
+        return k.Sequential([k.Input([None], dtype="int64"), *layers, k.layers.Dense(1, "sigmoid")])
+
+    parts = [[(IDS[:3, :2], Y[:3]), (IDS[3:5], Y[3:5])], [(IDS[5:9, :4], Y[5:9])]]
+    spec = tf.TensorSpec([None, None], tf.int64), tf.TensorSpec([None, 1])
+    joined = np.concatenate([np.pad(IDS[:3, :2], [(0, 0), (0, 2)]), IDS[5:9, :4]])
+    steps = [(joined, np.concatenate([Y[:3], Y[5:9]])), parts[0][1]]
+    want = train(model(), tf.data.Dataset.from_generator(lambda: steps, output_signature=spec))
+    mine = tf.data.Dataset.from_generator(lambda: parts[rank], output_signature=spec)
+    with pytest.warns(UserWarning, match="padded with zeros"):
+        found = train(model(), own(mine))
+    np.testing.assert_allclose(found["weights"][0], want["weights"][0], atol=1e-6)
+
+
+def own_batches_of_a_fixed_size(k, rank):
+    def loss(y, p):
+        return tf.reduce_sum((y - p) ** 2) / y.shape[0]
+
+    rows = slice(0, 8) if rank == 0 else slice(8, 12)
+    mine = own(tf.data.Dataset.from_tensor_slices((X[rows], Y[rows])).batch(4, True))
+    order = [0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7]
+    want = train(mlp(k), batches(X[order], Y[order], size=8), loss="mse")
+    np.testing.assert_allclose(
+        train(mlp(k), mine, loss=loss)["weights"][0], want["weights"][0], atol=1e-6
+    )
+    with pytest.warns(UserWarning, match="one worker's batch of 4 rows"):
+        found = train(mlp(k), mine, loss=lambda y, p: tf.reduce_mean(tf.reshape(y - p, [4]) ** 2))
+    np.testing.assert_allclose(found["weights"][0], want["weights"][0], atol=1e-6)
+
+
+def a_slow_step_is_named_once(k, rank):
+    def loss(y, p):
+        ordered, lines[:] = tf.sort(p, axis=0), [inspect.currentframe().f_lineno]
+        return tf.reduce_mean(tf.sin(ordered * tf.range(64.0)) * y)
+
+    lines = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        train(mlp(k), loss=loss, test=batches(X, Y))
+    (message,) = [str(w.message) for w in caught if "sparktf:" in str(w.message)]
+    assert f"TopKV2 at {__file__}:{lines[0]} needs all rows" in message and "exact=False" in message
+
+
+def refusals(k, rank):
+    class OwnFunction(k.Sequential):
+        def make_train_function(self, force=False):
+            return super().make_train_function(force)
+
+    class LateVariable(k.layers.Layer):
+        def call(self, x, training=False):
+            return x * tf.Variable(tf.reduce_mean(x)) if training else x
+
+    with refused("run_eagerly=True works on one slot only"):
+        train(mlp(k), run_eagerly=True)
+    with refused("make_train_function is overridden"):
+        train(OwnFunction([k.Input([4]), k.layers.Dense(1)]))
+    with refused("checkpoint_dir"):
+        train(mlp(k), fit={"callbacks": [k.callbacks.BackupAndRestore("unused")]})
+    with refused("first value is computed inside the step"):
+        train(mlp(k, LateVariable()))
+    with refused("The workers' steps differ"):
+        train(mlp(k), loss=["mse", "mae"][rank])
+    with refused("has other rows than rank 0"):
+        train(mlp(k), batches(X, Y + rank))
+    with refused("has run out of batches"):
+        train(mlp(k), batches(X, Y).take(1 + rank))
+    with refused("unknown rank"):
+        scalar = batches(X, Y).map(lambda x, y: (x, y, tf.numpy_function(np.sum, [y], tf.float32)))
+        train(type("Own", (k.Model,), {"train_step": lambda self, data: {}})(), scalar, loss=None)
+
+
+def weights_stay_identical(k, rank):
+    model = seeded(mlp(k, k.layers.Dropout(0.5, seed=rank), k.layers.GaussianNoise(0.1)))
+    found = on_all_ranks(train(model)["weights"][0])
+    np.testing.assert_array_equal(found[0], found[1])
+
+
+EXACT = [
+    unseeded_dropout_differs_for_each_row,
+    constants_are_rank_zeros,
+    weights_stay_identical,
+    only_the_chief_prints,
+    own_batches_of_other_widths_and_numbers,
+    own_batches_of_a_fixed_size,
+    a_slow_step_is_named_once,
+    refusals,
+]
+
+
+@functools.cache
+def failures(exact):
+    def run():
+        from sparktf.training.step import _program
+
+        found, rank = {}, sparktf.context().rank
+        for flavour in ("keras", "tf_keras"):
+            for case in EXACT if exact else averaged_cases.CASES:
+                _program._warned.clear()
+                try:
+                    case(__import__(flavour), rank if exact else 3)
+                except (Exception, pytest.fail.Exception):
+                    found[flavour, case.__name__] = traceback.format_exc()[-2500:]
+        return found
+
+    session()
+    slots = 2 if exact else 3
+    return sparktf.MirroredStrategyRunner(num_slots=slots, exact=exact, stall_timeout=10).run(run)
+
+
+@pytest.mark.parametrize("case", [*EXACT, *averaged_cases.CASES], ids=lambda case: case.__name__)
+@pytest.mark.parametrize("flavour", ["keras", "tf_keras"])
+def test_under_the_runner(flavour, case):
+    failure = failures(case in EXACT).get((flavour, case.__name__))
+    if failure:
+        pytest.fail(failure, pytrace=False)
+
+
+def test_a_variable_outside_the_scope_or_a_shared_table_is_refused():
+    def run():
+        import keras
+
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        tf.config.set_logical_device_configuration(
+            cpu, [tf.config.LogicalDeviceConfiguration()] * 2
+        )
+        outside, table = (
+            keras.layers.Dense(5),
+            tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0),
+        )
+        outside.build([None, 5])
+
+        def loss(y, p):
+            table.insert(tf.cast(y, tf.int64), tf.cast(p, tf.int64))
+            return y - p
+
+        with tf.distribute.MultiWorkerMirroredStrategy().scope():
+            with refused("created outside the strategy's scope"):
+                train(mlp(keras, outside))
+            with refused("changes a lookup table"):
+                train(mlp(keras), loss=loss)
+        return "refused"
+
+    runner = sparktf.MirroredStrategyRunner(num_slots=1, local_mode=True, use_custom_strategy=True)
+    assert runner.run(run) == "refused"
+
+
+def test_exact_must_be_a_boolean():
+    with pytest.raises(TypeError, match="exact must be True or False"):
+        sparktf.MirroredStrategyRunner(num_slots=1, local_mode=True, exact="no")

@@ -1,0 +1,34 @@
+"""Programs that mix rows equal one process, and those that do not also stay split."""
+
+import pytest
+
+from tests.training import comparing
+from tests.training.comparing import FLAVOURS, name_of
+from tests.training.step import mixing_cases, row_wise_cases
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+ROW_WISE = comparing.chosen(row_wise_cases.CASES.values())
+ALL = comparing.chosen(mixing_cases.CASES.values()) + ROW_WISE
+# Padding ragged rows needs the longest of the batch, and a hinge loss looks at all its labels.
+COLLECTIVES = {"ragged_lists": 2, "stock_losses_and_metrics_of_classes": 3}
+
+
+def results(flavour, devices, case):
+    ranks, _ = comparing.distributed(flavour, devices, ALL)
+    assert isinstance(ranks, list), str(ranks)
+    return [rank[flavour, name_of(case)] for rank in ranks]
+
+
+@pytest.mark.parametrize("case", ALL, ids=name_of)
+@pytest.mark.parametrize("flavour", FLAVOURS)
+@pytest.mark.parametrize("devices", [(1, 1), (1, 2, 1)], ids=["two_workers", "three_workers"])
+def test_equal_to_one_process(devices, flavour, case):
+    want = comparing.plain(flavour, 2, ALL)[flavour, name_of(case)]
+    comparing.compare(results(flavour, devices, case), want)
+
+
+@pytest.mark.parametrize("case", ROW_WISE, ids=name_of)
+@pytest.mark.parametrize("flavour", FLAVOURS)
+def test_two_workers_repeat_nothing_and_meet_once(flavour, case):
+    steps = results(flavour, (1, 1), case)[0]["only among workers"]
+    assert steps and all(step == [COLLECTIVES.get(name_of(case), 1), 0] for step in steps), steps
