@@ -17,10 +17,10 @@ from tensorflow.python.eager import context, executor
 from sparktf import _context
 from sparktf.errors import SparkTFError
 from sparktf.training import _batches, _captured_datasets, _replica, _tensorflow
-from sparktf.training.step._collectives import Workers
 from sparktf.training._inputs import Input
 from sparktf.training._keras import Keras3
 from sparktf.training._parts import Parts, would_finish_last
+from sparktf.training.step._collectives import Workers
 
 
 @dataclass

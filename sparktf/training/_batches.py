@@ -51,12 +51,17 @@ def cut(batch: Any, first: int, count: int, parts: int) -> tuple[Any, ...]:
     if parts == 1:
         return (batch,)
 
-    def part(tensor: Any, at: int) -> Any:
-        if tensor is None or tensor.shape.rank == 0:
-            return tensor
+    def own_rows(tensor: Any, at: int) -> Any:
         rows = rows_of(tensor)  # its own, as a table of candidates may come with each batch
         start, stop = (n * (rows // parts) + tf.minimum(n, rows % parts) for n in (at, at + 1))
         return take_rows(tensor, start, stop)
+
+    def part(tensor: Any, at: int) -> Any:
+        if tensor is None or tensor.shape.rank == 0:
+            return tensor
+        if tensor.shape.rank is None:  # the step says what is wrong with a scalar among these
+            return tf.cond(tf.rank(tensor) > 0, lambda: own_rows(tensor, at), lambda: tensor)
+        return own_rows(tensor, at)
 
     places = range(first, first + count)
     return tuple(tf.nest.map_structure(functools.partial(part, at=at), batch) for at in places)

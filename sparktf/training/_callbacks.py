@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from sparktf import _context
 from sparktf.errors import SparkTFError
-from sparktf.training.step._collectives import Workers
 from sparktf.training._keras import Keras3
+from sparktf.training.step._collectives import Workers
 
 
 def plain(logs: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,8 +11,8 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from sparktf.training import _replica, _tensorflow
-from sparktf.training.step._collectives import Workers
 from sparktf.training._keras import Keras3
+from sparktf.training.step._collectives import Workers
 
 
 def numeric(variables: Sequence[Any]) -> list[Any]:

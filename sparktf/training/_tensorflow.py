@@ -26,9 +26,9 @@ from sparktf.errors import SparkTFError
 from sparktf.io import _pipeline
 from sparktf.training import _replica
 from sparktf.training._batches import cut, element
+from sparktf.training._patching import find, wrap
 from sparktf.training.step._collectives import Group, Workers
 from sparktf.training.step._graph import note
-from sparktf.training._patching import find, wrap
 
 _BROADCASTABLE = (tf.bool, tf.float16, tf.float32, tf.float64, tf.int32, tf.int64)
 _WRITES = ("assign", "assign_add", "assign_sub", "scatter_add", "scatter_sub", "scatter_update")

@@ -13,11 +13,13 @@ from sparktf.training.step import _costs, _entries, _placements, _sizes
 from sparktf.training.step._function import Function, Ref
 from sparktf.training.step._placements import Call, Partition, Split, Value, merged, replaced
 from sparktf.training.step._sizes import Size
-from sparktf.training.step.rules._axes import RULES, Axes, Labels
+from sparktf.training.step.rules import _arithmetic, _rearranging
+from sparktf.training.step.rules._axes import Axes, Labels
 
 if TYPE_CHECKING:
     from sparktf.training.step._rewriter import Rewriter
 
+RULES = _arithmetic.RULES | _rearranging.RULES
 # Their partial result would be as large as a table, where their inputs are a batch's rows.
 _SCATTERS = ("UnsortedSegmentSum", "ScatterNd")
 _SMALL_TABLE = 4096
@@ -48,7 +50,7 @@ def place(rewriter: Rewriter, call: Call) -> list[Value]:
     if call.op.type in RULES and not call.op.is_stateful and not is_split:
         depth = 1 + max(value.memo.get("depth", 0) for value in call.inputs)
         for port, value in enumerate(values if depth < _DEEPEST else ()):
-            value.make_part = functools.partial(_part, call, port, value.dims)
+            value.make_part = functools.partial(_part, call, port, value.dims or ())
             value.memo["depth"] = depth
     return values
 
@@ -90,6 +92,7 @@ def _anew(rewriter: Rewriter, call: Call, axes: Axes) -> Iterator[_Choice]:
 
 def _sizes_of(call: Call, axes: Axes, label: str) -> list[Size]:
     """The size that each operand has along `label`."""
+    given: list[tuple[Sequence[Size], Labels]]
     given = [(_entries.sizes(call.inputs[at]), labels) for at, labels in axes.shapes.items()]
     given += [(v.dims or (), labels) for v, labels in zip(call.inputs, axes.inputs, strict=False)]
     return [dims[labels.index(label)] for dims, labels in given if label in labels]
@@ -147,9 +150,8 @@ def _operands(f: Function, call: Call, axes: Axes, choice: _Choice) -> list[Ref]
             refs.append(f.shape(split.own_dims(_entries.sizes(value)), value.dtype))
         elif split := _split(axes.inputs[at] if at < len(axes.inputs) else (), choice):
             dims = replaced(_entries.dims(value), split.axis, choice.size)
-            if (
-                dims != value.dims and value.split != split
-            ):  # the op needs them equal, and this fails where it would
+            # The op needs the sizes equal, and this reshape fails where the op would.
+            if dims != value.dims and value.split != split:
                 value = Value(f.reshape(_placements.whole(value), dims), dims)
             refs.append(_placements.part(value, split))
         else:
@@ -168,7 +170,7 @@ def _rows_of(
     missing = _sizes.unknown(f, lambda: f.cast(f.op("Equal", f.size(own), 0), tf.int32))
     for at, labels in [*enumerate(axes.inputs), *axes.shapes.items()]:
         if choice.label in labels:
-            more = [missing, *[0] * (len(labels) - 1)]
+            more: list[Size] = [missing, *[0] * (len(labels) - 1)]
             if at in axes.shapes:
                 refs[at] = f.op("AddV2", refs[at], f.shape(more, refs[at].dtype))
             else:

@@ -6,6 +6,7 @@ axis. The whole batch is then every replica's components, one after another.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -68,7 +69,7 @@ def assemble(spec: Any, parts: Iterator[tf.Tensor]) -> Any:
 
 def _assemble_leaf(spec: Any, parts: list[tf.Tensor]) -> Any:
     if isinstance(spec, tf.RaggedTensorSpec):
-        splits = [_splits(*pair) for pair in zip(parts, parts[1:], strict=False)]
+        splits = [_splits(*pair) for pair in itertools.pairwise(parts)]
         return tf.nest.pack_sequence_as(spec, [parts[-1], *splits], expand_composites=True)
     if isinstance(spec, tf.SparseTensorSpec):
         lengths, places, values, outline = parts

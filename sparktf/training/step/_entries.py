@@ -7,7 +7,7 @@ some reshape keeps the batch in front, or which axes a sum takes.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -121,7 +121,7 @@ def _same_or(compute: Callable[[int, int], Any]) -> Callable[[Size, Size], Any]:
     )
 
 
-def slices(op: Op, begin: Sequence[Any], end: Sequence[Any], strides: Sequence[Any]) -> list[Any]:
+def slices(op: Op, begin: Iterable[Any], end: Iterable[Any], strides: Iterable[Any]) -> list[Any]:
     """The subscript that a strided slice stands for, as Python would write it."""
     found: list[Any] = []
     for at, bounds in enumerate(zip(begin, end, strides, strict=True)):
@@ -206,7 +206,8 @@ def of_each_output(call: Call) -> list[Any]:
     if call.op.type == "ListDiff":
         return [_of(_left_out)(call)]
     axis, *shapes = call.inputs  # ConcatOffset
-    offsets, start = [], 0
+    offsets = []
+    start: Size = 0
     for shape in map(sizes, shapes):
         offsets.append(
             [start if at == numbers(axis)[0] % len(shape) else 0 for at in range(len(shape))]

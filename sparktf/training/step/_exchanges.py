@@ -103,6 +103,7 @@ class Schedule:
     def __init__(self, name: str) -> None:
         self._name = name
         self._sites = 0
+        self._last: Node | None = None
         #: What is sent, which all replicas must agree on.
         self.summary: list[tuple[int, float, str, int]] = []
 
@@ -194,7 +195,7 @@ class Schedule:
         key = f.cast(f.op("AddV2", f.op("FloorMod", mixed, modulus), base), tf.int32)
         inputs = [flat, f.constant(replica.count), f.constant(REPLICAS_KEY + replica.count), key]
         hint = "nccl" if "GPU" in replica.device else "ring"
-        types = [*(ref.dtype for ref in inputs), []]
+        types: list[object] = [*(ref.dtype for ref in inputs), []]
         node = f.add(kind, inputs, *describe(kind, types, {"communication_hint": hint, **attrs}))
         self._run_next(node)
         return Ref(node, 0)

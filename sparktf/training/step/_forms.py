@@ -1,4 +1,4 @@
-"""Child process: one placement for all tensors that meet in a loop's variable, a branch or a list."""
+"""Child process: one placement for the tensors that meet in a loop, a branch or a list."""
 
 from __future__ import annotations
 
@@ -99,5 +99,5 @@ def value_of(ref: Ref, form: Form, static: Shape) -> Value:
         dims = _placements.replaced(dims, form.split.axis, form.dims[form.split.axis])
     value = Value(ref, dims, form.split, form.combine, form.content)
     if form.entries is not None and dims is not None and all(isinstance(n, int) for n in dims):
-        _entries.declare(value, np.array(form.entries, object).reshape(dims))  # type: ignore[arg-type]
+        _entries.declare(value, np.array(form.entries, object).reshape(dims))
     return value

@@ -97,13 +97,10 @@ class Function:
 
     def op(self, kind: str, *operands: Operand | Sequence[Ref], **attrs: Any) -> Ref:
         """The first output of a new op. Plain numbers become int32 constants."""
-        given = [
-            part if _is_refs(part) else self.constant(part)  # type: ignore[arg-type]
-            for part in operands
-        ]
-        dtypes = [p.dtype if isinstance(p, Ref) else [r.dtype for r in p] for p in given]  # type: ignore[union-attr]
-        inputs = [ref for p in given for ref in ([p] if isinstance(p, Ref) else p)]  # type: ignore[union-attr]
-        return Ref(self.add(kind, inputs, *describe(kind, dtypes, attrs)), 0)  # type: ignore[arg-type]
+        given: list[Any] = [part if _is_refs(part) else self.constant(part) for part in operands]
+        dtypes = [p.dtype if isinstance(p, Ref) else [r.dtype for r in p] for p in given]
+        inputs = [ref for p in given for ref in ([p] if isinstance(p, Ref) else p)]
+        return Ref(self.add(kind, inputs, *describe(kind, dtypes, attrs)), 0)
 
     def constant(self, value: Any, dtype: tf.DType = tf.int32) -> Ref:
         key = (repr(value), dtype)

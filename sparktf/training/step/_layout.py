@@ -120,7 +120,7 @@ class Columns:
     def values(
         self, f: Function, table: Ref, refs: Sequence[Ref], layout: Layout, usual: Table
     ) -> tuple[Partition, list[Value]]:
-        """The partition of the batch's rows, and its components, of which `refs` are this replica's."""
+        """The partition of the batch's rows, and its components. `refs` are this replica's."""
         fixed = {
             layout.same[columns[0]]: spec.shape[0]
             for spec, columns in zip(self.specs, self._of, strict=True)

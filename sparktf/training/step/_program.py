@@ -134,7 +134,8 @@ class Program:
         for definition in main.with_called():
             eager.add_function_def(definition.proto())
             names.append(definition.name)
-        captured, name, count = sum(self._captured, []), main.name.encode(), len(main.outputs)
+        captured = [tensor for tensors in self._captured for tensor in tensors]
+        name, count = main.name.encode(), len(main.outputs)
         refresh = self._captures.refresh_copies
 
         def run(*tensors: Any) -> list[Any]:
@@ -174,10 +175,11 @@ def _side_by_side(replicas: Sequence[Definition], width: int) -> Definition:
 def _warn_if_slow(definition: Definition) -> None:
     share, op = _costs.most_repeated(definition)
     if op is not None and share > _costs.LARGE_SHARE:
+        culprit = f"{op.type} at {_costs.source_line(op)}"
         warn(
-            f"{op.type} at {_costs.source_line(op)} needs all rows of the batch, so every worker "
-            f"repeats about {share:.0%} of the step's arithmetic. The result is exact. {_FASTER}",
-            topic=(op.type, _costs.source_line(op)),
+            f"{culprit} needs all rows of the batch, so every worker repeats about {share:.0%} "
+            f"of the step's arithmetic. The result is exact. {_FASTER}",
+            topic=culprit,
         )
 
 

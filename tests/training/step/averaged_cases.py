@@ -3,13 +3,13 @@
 import numpy as np
 import tensorflow as tf
 
-from tests.training.cases import IDS, X, batches
+from tests.training.cases import IDS, ROWS, X, batches
 
 TARGET = X.sum(axis=1, keepdims=True) + X[:, :1] ** 2
 RATE = 0.1
 
 
-def shares(replicas, rows=len(X), size=16):
+def shares(replicas, rows=ROWS, size=16):
     """The rows of each replica that has any, step by step."""
     for start in range(0, rows, size):
         parts = np.array_split(np.arange(start, min(start + size, rows)), replicas)

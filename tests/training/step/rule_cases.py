@@ -83,6 +83,7 @@ def _recurrence(b, w, r):
         kernel = tf.concat(tf.unstack(tf.stack([-w[:, :1], w[:, 1:2]])), 1)
         kernel = tf.pad(kernel, [[0, 0], [0, 1]]) * 2 + tf.transpose(tf.transpose(w))
         bias = tf.squeeze(tf.slice(w, [0, 0], [1, 3]), 0) + tf.broadcast_to(w[0, 0], [3])
+        bias += tf.add_n(tf.split(w[2], 3))
         narrow = tf.cast(tf.cast(tf.squeeze(tf.expand_dims(kernel, 0), 0), tf.float64), tf.float32)
         state = tf.tanh(given @ narrow + state * state + bias) + given[:, :3]
         return at + 1, state, seen.write(at, state)
@@ -209,7 +210,8 @@ ROW_WISE = {
     ),
     "binary": _each(
         "Add AddV2 Atan2 Div DivNoNan Equal FloorDiv FloorMod Greater GreaterEqual Less LessEqual "
-        "Maximum Minimum Mul MulNoNan NotEqual Pow RealDiv SquaredDifference Sub Xdivy Xlog1py Xlogy",
+        "Maximum Minimum Mul MulNoNan NotEqual Pow RealDiv SquaredDifference Sub Xdivy Xlog1py "
+        "Xlogy",
         lambda op, b: _positional(op, _unit(b["x"]), _unit(b["y"][:, :1])),
     ),
     "bits": _each(

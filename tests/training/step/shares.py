@@ -5,6 +5,7 @@ TensorFlow fixes its devices when it starts, so the tests call this in a process
 
 import copy
 import functools
+import itertools
 import os
 import pickle
 import subprocess
@@ -76,8 +77,7 @@ class Shared:
     def __call__(self, batch, counts):
         edges = np.cumsum([0, *counts])
         parts = [
-            _components.of(_batches.take_rows(batch, *edge))
-            for edge in zip(edges, edges[1:], strict=False)
+            _components.of(_batches.take_rows(batch, *edge)) for edge in itertools.pairwise(edges)
         ]
         rows = [
             self.columns.announce(int(n), 0, part) for n, part in zip(counts, parts, strict=True)

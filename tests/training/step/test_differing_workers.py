@@ -110,8 +110,8 @@ def own_batches_of_a_fixed_size(k, rank):
 
 def a_slow_step_is_named_once(k, rank):
     def loss(y, p):
-        ordered, lines[:] = tf.sort(p, axis=0), [inspect.currentframe().f_lineno]
-        return tf.reduce_mean(tf.sin(ordered * tf.range(64.0)) * y)
+        ordered, lines[:] = tf.sort(p * tf.range(64.0), 0), [inspect.currentframe().f_lineno]
+        return tf.reduce_mean(tf.sin(tf.cumsum(ordered)))
 
     lines = []
     with warnings.catch_warnings(record=True) as caught:
@@ -203,17 +203,16 @@ def test_a_variable_outside_the_scope_or_a_shared_table_is_refused():
         tf.config.set_logical_device_configuration(
             cpu, [tf.config.LogicalDeviceConfiguration()] * 2
         )
-        outside, table = (
-            keras.layers.Dense(5),
-            tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0),
-        )
+        strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0)
+        outside = keras.layers.Dense(5)
         outside.build([None, 5])
 
         def loss(y, p):
             table.insert(tf.cast(y, tf.int64), tf.cast(p, tf.int64))
             return y - p
 
-        with tf.distribute.MultiWorkerMirroredStrategy().scope():
+        with strategy.scope():
             with refused("created outside the strategy's scope"):
                 train(mlp(keras, outside))
             with refused("changes a lookup table"):

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from sparktf.training.step import _exact
-from sparktf.training.step.rules import _axes
+from sparktf.training.step import _by_axes, _exact
 from tests.training.step import rule_cases, shares
 from tests.training.step.rule_cases import ANY_AXIS, ROW_WISE, WEIGHT
 
@@ -62,7 +61,7 @@ def check_all(names):
                 applied.update((kind, "axes") for kind in check(name, seed))
             except Exception:
                 failures[name] = f"seed {seed}: {traceback.format_exc()[-2500:]}"
-    return failures, (every | {(kind, "axes") for kind in _axes.RULES}) - applied
+    return failures, (every | {(kind, "axes") for kind in _by_axes.RULES}) - applied
 
 
 @functools.cache

@@ -10,7 +10,12 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 ROW_WISE = comparing.chosen(row_wise_cases.CASES.values())
 ALL = comparing.chosen(mixing_cases.CASES.values()) + ROW_WISE
 # Padding ragged rows needs the longest of the batch, and a hinge loss looks at all its labels.
-COLLECTIVES = {"ragged_lists": 2, "stock_losses_and_metrics_of_classes": 3}
+# tf-keras's CategoryEncoding checks the batch's largest value before it encodes any.
+COLLECTIVES = {
+    (flavour, name): count
+    for name, count in {"ragged_lists": 2, "stock_losses_and_metrics_of_classes": 3}.items()
+    for flavour in FLAVOURS
+} | {("tf_keras", "preprocessing_layers"): 2}
 
 
 def results(flavour, devices, case):
@@ -31,4 +36,5 @@ def test_equal_to_one_process(devices, flavour, case):
 @pytest.mark.parametrize("flavour", FLAVOURS)
 def test_two_workers_repeat_nothing_and_meet_once(flavour, case):
     steps = results(flavour, (1, 1), case)[0]["only among workers"]
-    assert steps and all(step == [COLLECTIVES.get(name_of(case), 1), 0] for step in steps), steps
+    collectives = COLLECTIVES.get((flavour, name_of(case)), 1)
+    assert steps and all(step == [collectives, 0] for step in steps), steps

@@ -33,17 +33,14 @@ def _check_own_rows(rewriter: Rewriter, call: Call) -> list[Value] | None:
 @RULES.rule("PyFunc PyFuncStateless EagerPyFunc IteratorGetNext")
 def _ask_first_replica(rewriter: Rewriter, call: Call) -> list[Value]:
     """Each worker runs it once, for its effects. All go on with one worker's answer."""
-    f = rewriter.f
     refs = [value.ref for value in _once_per_worker(rewriter, call)]
     found = [_placements.first_replicas(Value(ref, None)).ref for ref in refs]
     return [
         Value(ref, merged(ref, None, shape), cause=rewriter.cause(call))
         for ref, shape in zip(found, call.op.shapes, strict=True)
-        if ref.node.function is f
     ]
 
 
-@RULES.rule("PrintV2 WriteSummary")
 def _once_per_worker(rewriter: Rewriter, call: Call) -> list[Value]:
     f = rewriter.f
     if f.replica.is_first_of_worker:
@@ -55,3 +52,6 @@ def _once_per_worker(rewriter: Rewriter, call: Call) -> list[Value]:
     for value in values:
         value.ref.node.after = waits
     return values
+
+
+RULES.rule("PrintV2 WriteSummary")(_once_per_worker)

@@ -32,7 +32,7 @@ class _Ragged(NamedTuple):
 
     lengths: Value
     values: Split
-    count: Size
+    total: Size
 
     def own_splits(self, f: Function) -> Ref:
         return f.pad(f.op("Cumsum", self.lengths.ref, 0), [1], [0])
@@ -72,13 +72,13 @@ def _row_of_each_value(rewriter: Rewriter, call: Call) -> list[Value]:
     if "ragged" not in splits.memo:
         return [ids]
     f, ragged = rewriter.f, _ragged(splits)
-    lengths, count = ragged.lengths, ragged.values.own_dims([ragged.count])[0]
+    lengths, count = ragged.lengths, ragged.values.own_dims([ragged.total])[0]
     assert lengths.split is not None
     ends = f.reshape(f.cast(f.op("Cumsum", lengths.ref, 0), tf.int32), [1, -1])
     places = f.reshape(f.op("Range", 0, f.size(count), 1), [1, -1])
     own = f.cast(f.reshape(f.op("UpperBound", ends, places), [-1]), ids.dtype)
     return [
-        _indices(f, ragged.count, ragged.values, _Targets(dims(lengths)[0], lengths.split, own))
+        _indices(f, ragged.total, ragged.values, _Targets(dims(lengths)[0], lengths.split, own))
     ]
 
 
@@ -88,11 +88,11 @@ def _starts_or_ends(rewriter: Rewriter, call: Call) -> list[Value] | None:
     lengths, dtype = ragged.lengths, ragged.lengths.dtype
     (item, *more) = _entries.slices(call.op, *map(numbers, call.inputs[1:]))
     if not more and item in (0, -1):
-        return [rewriter.sizes(ragged.count if item else 0, dtype)]
+        return [rewriter.sizes(ragged.total if item else 0, dtype)]
     if more or item not in (slice(1, None, 1), slice(None, -1, 1)):
         return None
     own = f.op("Cumsum", lengths.ref, 0, exclusive=item.start is None)
-    start = f.size(ragged.values.start([ragged.count]), dtype)
+    start = f.size(ragged.values.start([ragged.total]), dtype)
     return [Value(f.op("AddV2", own, start), lengths.dims, lengths.split)]
 
 
@@ -128,7 +128,7 @@ def _splits_of_lengths(rewriter: Rewriter, call: Call) -> list[Value] | None:
 def _count_by_row(rewriter: Rewriter, call: Call) -> list[Value] | None:
     splits, values, bins, weights = call.inputs
     ragged = _ragged(splits)
-    if dims(values) != (ragged.count,) or dims(weights) != (0,):
+    if dims(values) != (ragged.total,) or dims(weights) != (0,):
         return None
     refs = [ragged.own_splits(rewriter.f), part(values, ragged.values), whole(bins), whole(weights)]
     (ref,) = rewriter.copy(call, refs, is_split=True)
@@ -156,7 +156,7 @@ def _padded(rewriter: Rewriter, call: Call) -> list[Value] | None:
     wanted = sizes(shape) if rank(shape) else [-1] * (2 + len(rest))
     natural = (dims(lengths)[0], wanted[1], *rest)
     is_natural = all(n in (-1, m) for n, m in zip(wanted, natural, strict=True))
-    if dims(values)[0] != ragged.count or not is_natural:
+    if dims(values)[0] != ragged.total or not is_natural:
         return None
     width = wanted[1]
     if not _sizes.is_count(width):
@@ -164,8 +164,8 @@ def _padded(rewriter: Rewriter, call: Call) -> list[Value] | None:
         width = _sizes.unknown(f, lambda: f.op("SelectV2", f.op("Less", given, 0), longest, given))
     result = (natural[0], width, *rest)
     own = f.shape(lengths.split.own_dims(result), shape.dtype)
-    refs = [own, part(values, ragged.values), whole(default), [ragged.own_splits(f)]]
-    ref = f.op(call.op.type, *refs, row_partition_types=["ROW_SPLITS"])
+    refs = [own, part(values, ragged.values), whole(default)]
+    ref = f.op(call.op.type, *refs, [ragged.own_splits(f)], row_partition_types=["ROW_SPLITS"])
     return [Value(ref, result, lengths.split)]
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import tensorflow as tf
 
 from sparktf.training.step import _placements, _sizes
-from sparktf.training.step._entries import numbers, sizes
+from sparktf.training.step._entries import dims, numbers, sizes
 from sparktf.training.step._function import Function, Ref
 from sparktf.training.step._graph import Graph
 from sparktf.training.step._placements import Call, Split, Value
@@ -31,17 +31,17 @@ _SKIPPED_PER_ENTRY = 256  # by a stateful op, each time it runs
 def _stateless(rewriter: Rewriter, call: Call) -> list[Value]:
     (value,) = rewriter.on_whole_inputs(call, [sizes(call.inputs[0])])
     if numbers(call.inputs[3]) in ([_PHILOX], [_AUTOMATIC]):
-        value.make_part = functools.partial(_stretch, call, value.dims)
+        value.make_part = functools.partial(_stretch, call, dims(value))
     return [value]
 
 
-def _stretch(call: Call, dims: Dims, f: Function, split: Split) -> Ref | None:
+def _stretch(call: Call, shape: Dims, f: Function, split: Split) -> Ref | None:
     """Philox gives 128 bits for each value of its counter, and entries use them in order."""
-    if _sizes.product(dims[: split.axis]) != 1:
+    if _sizes.product(shape[: split.axis]) != 1:
         return None
     _, key, counter, algorithm = map(_placements.whole, call.inputs)
-    own, row = split.own_dims(dims), f.size(_sizes.product(dims[split.axis + 1 :]), tf.int64)
-    start = f.op("Mul", f.size(split.start(dims), tf.int64), row)
+    own, row = split.own_dims(shape), f.size(_sizes.product(shape[split.axis + 1 :]), tf.int64)
+    start = f.op("Mul", f.size(split.start(shape), tf.int64), row)
     group = f.constant(2 if call.op.dtypes[0] == tf.float64 else 4, tf.int64)
     unused = f.reshape(f.cast(f.op("FloorMod", start, group), tf.int32), [1])
     count = f.cast(f.op("AddV2", f.shape([_sizes.product(own)]), unused), call.inputs[0].dtype)

@@ -42,9 +42,10 @@ def _fixed_bins(rewriter: Rewriter, call: Call) -> list[Value] | None:
     """`min(n, max(n, x))` is how bincount spells a fixed number of bins."""
     for limit, other in (call.inputs, reversed(call.inputs)):
         larger = other.source
-        if limit.dims == other.dims == () and larger and larger.op.type == "Maximum":
-            if sizes(limit) in map(sizes, larger.inputs):
-                return [limit]
+        if not (limit.dims == other.dims == () and larger and larger.op.type == "Maximum"):
+            continue
+        if sizes(limit) in map(sizes, larger.inputs):
+            return [limit]
     return None
 
 

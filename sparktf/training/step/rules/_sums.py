@@ -52,7 +52,7 @@ def _add(rewriter: Rewriter, call: Call) -> list[Value] | None:
     return [Value(ref, call.inputs[0].dims, combine="Sum")]
 
 
-@RULES.rule("Neg Transpose Slice Pad Sum Unpack Cast Mul StridedSliceGrad Pack")
+@RULES.rule("Neg Transpose Slice Pad Sum Unpack Cast Mul StridedSliceGrad Pack ConcatV2")
 def _linear_in_loop(rewriter: Rewriter, call: Call) -> list[Value] | None:
     """What lies between the gradient of a recurrent weight and the sum over all time steps."""
     kind, inputs = call.op.type, call.inputs
@@ -62,6 +62,7 @@ def _linear_in_loop(rewriter: Rewriter, call: Call) -> list[Value] | None:
     linear = {
         "StridedSliceGrad": [4],
         "Pack": range(len(inputs)),
+        "ConcatV2": range(len(inputs) - 1),
         "Mul": terms[:1],
     }.get(kind, [0])
     dtypes = (*call.op.dtypes, *(inputs[at].dtype for at in linear))
