@@ -240,6 +240,7 @@ _OPS: dict[str, Callable[[Call], Any]] = {
     "ConcatV2": _of(lambda op, *arrays: np.concatenate(arrays[:-1], int(_plain(arrays[-1])))),
     "StridedSlice": _of(_strided_slice),
     "Slice": _of(_slice),
+    "PadV2": _of(lambda op, x, amounts, entry: np.pad(x, _plain(amounts), constant_values=entry)),
     "GatherV2": _of(_gather),
     "Reshape": _of(lambda op, x, shape: x.reshape(_plain(shape))),
     "ExpandDims": _of(lambda op, x, axis: np.expand_dims(x, _plain(axis).item())),

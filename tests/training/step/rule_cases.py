@@ -206,7 +206,8 @@ ROW_WISE = {
         "Elu LeakyRelu Relu Relu6 Selu Softplus Softsign", lambda op, b: op(features=b["x"])
     ),
     "slopes": _each(
-        "EluGrad SeluGrad", lambda op, b: tf.stop_gradient(op(gradients=b["x"], outputs=b["y"]))
+        "EluGrad SeluGrad SoftplusGrad",
+        lambda op, b: tf.stop_gradient(_positional(op, b["x"], b["y"])),
     ),
     "binary": _each(
         "Add AddV2 Atan2 Div DivNoNan Equal FloorDiv FloorMod Greater GreaterEqual Less LessEqual "
@@ -226,6 +227,7 @@ ROW_WISE = {
         tf.add_n([b["x"], b["y"], tf.ones_like(b["x"])]),
         tf.compat.v1.where(b["ids"][:, 0] > 1, b["x"], b["y"]),
         tf.nn.bias_add(b["x"], w[:, 0]),
+        tf.reshape(b["x"], tf.pad(tf.shape(b["x"]), [[1, 2]], constant_values=1)),
     ],
     "strings": lambda b, w, r: [
         tf.strings.upper(tf.strings.strip(tf.strings.lower(b["text"]))) + "!",

@@ -1,7 +1,6 @@
 """What workers do when they are not alike, what they warn of and refuse, and `exact=False`."""
 
 import functools
-import inspect
 import traceback
 import warnings
 
@@ -110,15 +109,15 @@ def own_batches_of_a_fixed_size(k, rank):
 
 def a_slow_step_is_named_once(k, rank):
     def loss(y, p):
-        ordered, lines[:] = tf.sort(p * tf.range(64.0), 0), [inspect.currentframe().f_lineno]
+        ordered = tf.sort(p * tf.range(64.0), 0)
         return tf.reduce_mean(tf.sin(tf.cumsum(ordered)))
 
-    lines = []
+    line = loss.__code__.co_firstlineno + 1
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         train(mlp(k), loss=loss, test=batches(X, Y))
     (message,) = [str(w.message) for w in caught if "sparktf:" in str(w.message)]
-    assert f"TopKV2 at {__file__}:{lines[0]} needs all rows" in message and "exact=False" in message
+    assert f"TopKV2 at {__file__}:{line} needs all rows" in message and "exact=False" in message
 
 
 def refusals(k, rank):
