@@ -206,8 +206,8 @@ def _words(requests: Iterable[Node]) -> Size:
 
 
 def _rounded_up(f: Function, count: Ref) -> Ref:
-    """Within an eighth above `count`: each size that occurs takes a collective key for good."""
+    """Within a 64th above `count`: each size that occurs takes a collective key for good."""
     logarithm = f.op("Log1p", f.cast(count, tf.float64))
     octave = f.cast(f.op("Mul", logarithm, f.constant(1.001 / math.log(2), tf.float64)), tf.int32)
-    step = f.op("LeftShift", 1, f.op("Maximum", f.op("Sub", octave, 3), 0))
+    step = f.op("LeftShift", 1, f.op("Maximum", f.op("Sub", octave, 6), 0))
     return f.op("AddV2", count, f.op("FloorMod", f.op("Neg", count), step))
