@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
-from tensorflow.python.framework import op_def_registry
+from tensorflow.python.framework import function_def_to_graph, op_def_registry
 
 Shape = tuple[int | None, ...] | None
 
@@ -128,8 +128,7 @@ def _add(
         inputs = [sources[t.op.name][t.value_index] for t in tensors]
         after = tuple(dict.fromkeys(e for control in controls for e in done[control.name]))
         noted = _NOTE.search(op.name) if op.type == "IdentityN" else None
-        if op.type in _CALLS:
-            body = _body(op, op.get_attr("f").name)
+        if (body := _written_out(op)) is not None:
             results, effects = _add(graph, body, inputs, after + first, len(op.outputs))
             done[op.name] = (*after, *effects)
         elif op.type == "NoOp" or (op.type in _COPIES and not noted):
@@ -180,11 +179,22 @@ def _convert(op: tf.Operation, kind: str) -> Op:
     return new
 
 
+def _written_out(op: tf.Operation) -> tf.Graph | None:
+    """What `op` calls. TensorFlow 1's loops and branches work only in a function of their own."""
+    if op.type not in _CALLS and definition(op.type) is not None:
+        return None
+    body = _body(op, op.get_attr("f").name if op.type in _CALLS else op.type)
+    return None if any(inner.type == "Switch" for inner in body.get_operations()) else body
+
+
 def _body(op: tf.Operation, name: str) -> tf.Graph:
     graph = op.graph
     while (function := graph._get_function(name)) is None:
         graph = graph.outer_graph
-    return function.graph
+    if hasattr(function, "graph"):
+        return function.graph
+    with op.graph.as_default():  # an older kind of function, as in the CTC loss, keeps no graph
+        return function_def_to_graph.function_def_to_graph(function.definition)
 
 
 def _shape(tensor: tf.Tensor) -> Shape:

@@ -302,6 +302,37 @@ def parts_of_a_batch_that_are_not_rows(k, env):
 
 
 @case
+def functions_and_control_flow_of_tensorflow_1(k, env):
+    v1 = tf.compat.v1
+
+    def ctc(y, p):
+        labels, logits, two = (
+            tf.cast(y > 0, tf.int32) + 1,
+            tf.reshape(p, [-1, 4, 3]),
+            y[:, 0] * 0 + 2,
+        )
+        two = tf.cast(two, tf.int32)
+        return tf.nn.ctc_loss(labels, logits, two, 2 * two, logits_time_major=False, blank_index=0)
+
+    with tf.Graph().as_default() as graph:
+        v1.disable_control_flow_v2()
+        try:
+            x = v1.placeholder(tf.float32, [None, 4], "x")
+            (x,) = tf.while_loop(lambda x: tf.reduce_max(x) > 0.5, lambda x: [x * 0.8], [x])
+            tf.identity(tf.cond(tf.reduce_sum(x) > 0, lambda: -x, lambda: centred(x)), "y")
+        finally:
+            v1.enable_control_flow_v2()
+    imported = v1.wrap_function(lambda: tf.import_graph_def(graph.as_graph_def(), name=""), [])
+    frozen = imported.prune("x:0", "y:0")
+
+    class Imported(k.layers.Layer):
+        def call(self, x):
+            return tf.ensure_shape(frozen(x), [None, 4])
+
+    return fit(k.Sequential([k.Input([4]), Imported(), k.layers.Dense(12)]), rows(33), ctc)
+
+
+@case
 def a_loop_over_rows_and_one_until_all_agree(k, env):
     class Loops(k.layers.Layer):
         def call(self, h):

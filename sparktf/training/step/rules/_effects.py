@@ -30,7 +30,7 @@ def _check_own_rows(rewriter: Rewriter, call: Call) -> list[Value] | None:
     return [condition] * len(call.op.dtypes)
 
 
-@RULES.rule("PyFunc PyFuncStateless EagerPyFunc IteratorGetNext")
+@RULES.rule("PyFunc PyFuncStateless EagerPyFunc IteratorGetNext StatefulPartitionedCall")
 def _ask_first_replica(rewriter: Rewriter, call: Call) -> list[Value]:
     """Each worker runs it once, for its effects. All go on with one worker's answer."""
     refs = [value.ref for value in _once_per_worker(rewriter, call)]
