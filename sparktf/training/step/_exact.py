@@ -13,6 +13,7 @@ from sparktf.training.step._placements import Value, measured
 from sparktf.training.step._rewriter import Rewriter
 from sparktf.training.step.rules import (
     _control_flow,
+    _dilation,
     _effects,
     _indices,
     _lists,
@@ -22,9 +23,8 @@ from sparktf.training.step.rules import (
 )
 from sparktf.training.step.rules._registry import joined
 
-RULES = joined(
-    *(m.RULES for m in (_effects, _control_flow, _indices, _lists, _random, _shapes, _sums)),
-)
+_MODULES = (_effects, _control_flow, _dilation, _indices, _lists, _random, _shapes, _sums)
+RULES = joined(*(module.RULES for module in _MODULES))
 
 
 def write(

@@ -19,14 +19,8 @@ from sparktf.training.step._function import Function, Node, Ref, constant_attrs,
 from sparktf.training.step._graph import Graph, Op
 from sparktf.training.step._placements import Call, Partition, Value, merged
 from sparktf.training.step._sizes import Size
+from sparktf.training.step.rules._dilation import Blocks
 from sparktf.training.step.rules._registry import Rules
-
-
-class NeedsWhole(Exception):
-    """Rewriting must start again, with `op` taking whole inputs. None stands for every op."""
-
-    def __init__(self, op: Op | None) -> None:
-        self.op = op
 
 
 @dataclass
@@ -40,6 +34,7 @@ class Rewriter:
     in_loop: bool = False
     op: Op | None = None  # of the traced step
     after: Sequence[Node] = ()  # what that must wait for
+    blocks: dict[Blocks, Partition] = field(default_factory=dict)
     _evenly: dict[Any, Partition] = field(default_factory=dict)
 
     @contextlib.contextmanager

@@ -59,6 +59,7 @@ def convolutions(k, env):
         *[layers.Rescaling(2.0), layers.Conv2D(3, 3, padding="same", activation="relu")],
         *[layers.MaxPooling2D(), layers.SeparableConv2D(4, 2), layers.Conv2DTranspose(2, 2)],
         *[layers.ZeroPadding2D(), layers.AveragePooling2D(2), layers.UpSampling2D()],
+        layers.Conv2D(4, 2, dilation_rate=2, padding="same"),
         *[layers.GroupNormalization(2), layers.GlobalMaxPooling2D(keepdims=True), layers.Flatten()],
     )
     return train(model, batches(IMAGES, Y))

@@ -258,7 +258,13 @@ ROW_WISE = {
         *(pool(b["image"], 2, 2, "VALID") for pool in (tf.nn.max_pool2d, tf.nn.avg_pool2d)),
         *(pool(_volume(b), 2, 2, "VALID") for pool in (tf.nn.max_pool3d, tf.nn.avg_pool3d)),
     ],
+    "dilation": lambda b, w, r: [
+        tf.nn.convolution(b["image"], _kernel(w, 2, 2, 3, 2), padding="SAME", dilations=[2, 3]),
+        tf.reduce_sum(tf.nn.convolution(b["x"], _kernel(w, 2, 4, 2), dilations=2)),
+        tf.nn.convolution(tf.reshape(b["image"], [-1, 4, 3]), _kernel(w, 2, 3, 2), dilations=2),
+    ],
     "images": lambda b, w, r: [
+        tf.image.adjust_contrast(tf.stop_gradient(b["image"]), 2.0),
         *(tf.image.resize(b["image"], [3, 6], method) for method in ("bilinear", "nearest")),
         raw.ImageProjectiveTransformV3(
             images=tf.stop_gradient(b["image"]),
@@ -355,11 +361,28 @@ def _python(x, r):
     return found, stateless, tf.py_function(lambda t: t - tf.reduce_mean(t, 0), [x], tf.float32)
 
 
+def _blocks(x, r):
+    """Each use but the last depends on the order of the blocks."""
+
+    def blocks(count):
+        return tf.space_to_batch(tf.tile(x, [1, count, 1]), [count], [[0, 0]])
+
+    return [
+        blocks(2),
+        blocks(3)[:2],
+        tf.batch_to_space(blocks(4), [2], [[0, 0]]),
+        tf.reduce_sum(blocks(5) * tf.random.stateless_normal(tf.shape(blocks(5)), [1, 2])),
+        tf.reduce_max(tf.reshape(blocks(6), [_rows(x), -1]), 1),
+        tf.batch_to_space(tf.tanh(blocks(7)), [7], [[0, 0]]),
+    ]
+
+
 ANY_AXIS = {
     "reductions": _reductions,
     "reshapes": _reshapes,
     "scattered": _scattered,
     "python": _python,
+    "blocks": _blocks,
     "along": lambda x, r: [
         tf.cumsum(x, _axis(r)),
         tf.math.cumprod(_unit(x), _axis(r)),

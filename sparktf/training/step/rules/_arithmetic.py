@@ -123,6 +123,11 @@ def _band(call: Call) -> Axes:
     return _unchanged(call.inputs[0], -2, -1)
 
 
+@RULES.rule("AdjustContrastv2")
+def _contrast(call: Call) -> Axes:
+    return _unchanged(call.inputs[0], -3, -2, -1)
+
+
 @RULES.rule("TopKV2")
 def _top_k(call: Call) -> Axes:
     labels = labels_of(call.inputs[0], -1)
