@@ -373,7 +373,8 @@ def _blocks(x, r):
         tf.batch_to_space(blocks(4), [2], [[0, 0]]),
         tf.reduce_sum(blocks(5) * tf.random.stateless_normal(tf.shape(blocks(5)), [1, 2])),
         tf.reduce_max(tf.reshape(blocks(6), [_rows(x), -1]), 1),
-        tf.batch_to_space(tf.tanh(blocks(7)), [7], [[0, 0]]),
+        tf.boolean_mask(masked := blocks(7), masked[:, 0, 0] > 0),
+        tf.batch_to_space(tf.tanh(blocks(8)), [8], [[0, 0]]),
     ]
 
 

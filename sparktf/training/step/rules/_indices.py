@@ -184,8 +184,13 @@ def _points(f: Function, own: Ref, rank: int, count: Size, split: Split, rows: V
     return value
 
 
-def _counted(f: Function, own: Ref, usual: int) -> tuple[Size, Split]:
-    found = Partition.counted(f, f.take(f.op("Shape", own), 0), usual)
+def _counted(rewriter: Rewriter, own: Ref, rows: Value) -> tuple[Size, Split]:
+    """Of entries that are picked from `rows`, and lie in the order of those."""
+    assert rows.split is not None
+    if rows.split.partition in rewriter.blocks.values():
+        raise NotKnown
+    f = rewriter.f
+    found = Partition.counted(f, f.take(f.op("Shape", own), 0), rows.elements)
     return found.total, Split(0, found)
 
 
@@ -203,7 +208,7 @@ def _where(rewriter: Rewriter, call: Call) -> list[Value] | None:
     if mask.split is None or mask.split.axis or rewriter.in_loop:
         return None
     (own,) = rewriter.copy(call, [mask.ref], is_split=True)
-    return [_points(f, own, rank(mask), *_counted(f, own, mask.elements), mask)]
+    return [_points(f, own, rank(mask), *_counted(rewriter, own, mask), mask)]
 
 
 @RULES.rule("StringSplitV2 SparseCross")
@@ -216,7 +221,7 @@ def _sparse_rows(rewriter: Rewriter, call: Call) -> list[Value] | None:
         return None
     refs = [*(part(value, x.split) for value in given), *map(whole, call.inputs[len(given) :])]
     places, values, shape = rewriter.copy(call, refs, is_split=True)
-    count, split = _counted(f, values, x.elements)
+    count, split = _counted(rewriter, values, x)
     widest = whole(Value(f.cast(f.take(shape, 1), tf.int32), (), combine="Max"))
     is_one_each = call.op.type == "SparseCross" and all(dims(v)[1:] == (1,) for v in given)
     width = 1 if is_one_each else _sizes.unknown(f, lambda: widest)
