@@ -40,8 +40,8 @@ def recommend(seen, valid, epochs=3):
     def fit(train, valid):
         model = TwoTowers(users, films)
         model.compile(tf.keras.optimizers.Adagrad(0.1))
-        batches = train.dataset(2048, shuffle=True)
-        model.fit(batches, validation_data=valid.dataset(2048), epochs=epochs, verbose=2)
+        batches = train.dataset(1024, shuffle=True)
+        model.fit(batches, validation_data=valid.dataset(1024), epochs=epochs, verbose=2)
         return model.user, model.film
 
     user, film = sparktf.MirroredStrategyRunner(num_slots=2).run(fit, train=seen, valid=valid)
