@@ -78,16 +78,12 @@ def _anew(rewriter: Rewriter, call: Call, axes: Axes) -> Iterator[_Choice]:
     """Rows that some op needed whole are split again for the next costly one."""
     if call.op.type not in _costs.PRODUCTS or rewriter.in_loop:
         return
+    first = next(iter(axes.outputs[0]), None)  # a scalar has no rows
     for value, labels in zip(call.inputs, axes.inputs, strict=False):
-        if (
-            value.cause
-            and labels
-            and labels[0] == axes.outputs[0][0]
-            and isinstance(labels[0], str)
-        ):
+        if value.cause and labels and labels[0] == first and isinstance(first, str):
             size = _entries.dims(value)[0]
             if rewriter.may_be_rows(size):
-                yield _Choice(labels[0], rewriter.evenly(size), size)
+                yield _Choice(first, rewriter.evenly(size), size)
 
 
 def _sizes_of(call: Call, axes: Axes, label: str) -> list[Size]:

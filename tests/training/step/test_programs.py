@@ -4,7 +4,10 @@ import pytest
 
 from tests.training.step import programs, shares
 
+SCALAR_PRODUCTS_OF_GATHERED_ROWS = (1468, 1668)
+
 
 @pytest.mark.slow
 def test_seeded_programs():
-    assert shares.in_own_process(programs.failures, range(30)) == []
+    seeds = [*range(30), *SCALAR_PRODUCTS_OF_GATHERED_ROWS]
+    assert shares.in_own_process(programs.failures, seeds) == []
