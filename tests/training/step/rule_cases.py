@@ -361,6 +361,23 @@ def _python(x, r):
     return found, stateless, tf.py_function(lambda t: t - tf.reduce_mean(t, 0), [x], tf.float32)
 
 
+def _imported(x, r):
+    """A graph with TensorFlow 1's branches draws a number, and every row must get the same one."""
+    v1 = tf.compat.v1
+    with tf.Graph().as_default() as graph:
+        v1.disable_control_flow_v2()
+        try:
+            total = tf.reduce_sum(v1.placeholder(tf.float32, [None] * 3, "x"))
+            tf.identity(tf.cond(total > 0, lambda: total, lambda: -2 * total), "y")
+            tf.identity(tf.random.uniform([]), "drawn")
+        finally:
+            v1.enable_control_flow_v2()
+    imported = v1.wrap_function(lambda: tf.import_graph_def(graph.as_graph_def(), name=""), [])
+    y, drawn = imported.prune("x:0", ["y:0", "drawn:0"])(tf.stop_gradient(x))
+    each = tf.stop_gradient(x) * 0 + drawn
+    return x * y, tf.reduce_max(each) - tf.reduce_min(each)
+
+
 def _blocks(x, r):
     """Each use but the last depends on the order of the blocks."""
 
@@ -383,6 +400,7 @@ ANY_AXIS = {
     "reshapes": _reshapes,
     "scattered": _scattered,
     "python": _python,
+    "imported": _imported,
     "blocks": _blocks,
     "along": lambda x, r: [
         tf.cumsum(x, _axis(r)),
