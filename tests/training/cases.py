@@ -52,6 +52,19 @@ def train(model, data=None, optimizer="sgd", loss="binary_crossentropy", fit=(),
     return found
 
 
+def imported_graph(function, shape):
+    """`function` of one tensor, as an imported graph with TensorFlow 1's loops and branches."""
+    v1 = tf.compat.v1
+    with tf.Graph().as_default() as graph:
+        v1.disable_control_flow_v2()
+        try:
+            outputs = function(v1.placeholder(tf.float32, shape, "x"))
+        finally:
+            v1.enable_control_flow_v2()
+    imported = v1.wrap_function(lambda: tf.import_graph_def(graph.as_graph_def(), name=""), [])
+    return imported.prune("x:0", tf.nest.map_structure(lambda output: output.name, outputs))
+
+
 def is_keras3(k):
     return k.__name__ == "keras"
 

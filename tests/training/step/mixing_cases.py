@@ -5,7 +5,7 @@ import importlib.util
 import numpy as np
 import tensorflow as tf
 
-from tests.training.cases import IDS, ROWS, X, batches, is_keras3, train
+from tests.training.cases import IDS, ROWS, X, batches, imported_graph, is_keras3, train
 
 CASES = {}
 TARGETS = (X[:, :2] * [1.5, -1] + X[:, 2:] / 3).astype("float32")
@@ -303,8 +303,6 @@ def parts_of_a_batch_that_are_not_rows(k, env):
 
 @case
 def functions_and_control_flow_of_tensorflow_1(k, env):
-    v1 = tf.compat.v1
-
     def ctc(y, p):
         labels, logits, two = (
             tf.cast(y > 0, tf.int32) + 1,
@@ -314,16 +312,11 @@ def functions_and_control_flow_of_tensorflow_1(k, env):
         two = tf.cast(two, tf.int32)
         return tf.nn.ctc_loss(labels, logits, two, 2 * two, logits_time_major=False, blank_index=0)
 
-    with tf.Graph().as_default() as graph:
-        v1.disable_control_flow_v2()
-        try:
-            x = v1.placeholder(tf.float32, [None, 4], "x")
-            (x,) = tf.while_loop(lambda x: tf.reduce_max(x) > 0.5, lambda x: [x * 0.8], [x])
-            tf.identity(tf.cond(tf.reduce_sum(x) > 0, lambda: -x, lambda: centred(x)), "y")
-        finally:
-            v1.enable_control_flow_v2()
-    imported = v1.wrap_function(lambda: tf.import_graph_def(graph.as_graph_def(), name=""), [])
-    frozen = imported.prune("x:0", "y:0")
+    def loop_and_branch(x):
+        (x,) = tf.while_loop(lambda x: tf.reduce_max(x) > 0.5, lambda x: [x * 0.8], [x])
+        return tf.cond(tf.reduce_sum(x) > 0, lambda: -x, lambda: centred(x))
+
+    frozen = imported_graph(loop_and_branch, [None, 4])
 
     class Imported(k.layers.Layer):
         def call(self, x):

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from sparktf.training._tensorflow import outside_strategy
+from tests.training.cases import imported_graph
 
 raw = tf.raw_ops
 WEIGHT = np.cos(np.arange(12, dtype="float32")).reshape(4, 3)
@@ -363,17 +364,12 @@ def _python(x, r):
 
 def _imported(x, r):
     """A graph with TensorFlow 1's branches draws a number, and every row must get the same one."""
-    v1 = tf.compat.v1
-    with tf.Graph().as_default() as graph:
-        v1.disable_control_flow_v2()
-        try:
-            total = tf.reduce_sum(v1.placeholder(tf.float32, [None] * 3, "x"))
-            tf.identity(tf.cond(total > 0, lambda: total, lambda: -2 * total), "y")
-            tf.identity(tf.random.uniform([]), "drawn")
-        finally:
-            v1.enable_control_flow_v2()
-    imported = v1.wrap_function(lambda: tf.import_graph_def(graph.as_graph_def(), name=""), [])
-    y, drawn = imported.prune("x:0", ["y:0", "drawn:0"])(tf.stop_gradient(x))
+
+    def branch_and_draw(x):
+        total = tf.reduce_sum(x)
+        return tf.cond(total > 0, lambda: total, lambda: -2 * total), tf.random.uniform([])
+
+    y, drawn = imported_graph(branch_and_draw, [None] * 3)(tf.stop_gradient(x))
     each = tf.stop_gradient(x) * 0 + drawn
     return x * y, tf.reduce_max(each) - tf.reduce_min(each)
 
