@@ -3,18 +3,22 @@ VENV ?= .venv
 # The pinned stack needs Python 3.11 or later. On 3.10, pip picks the versions.
 PINS = $(shell $(PYTHON) -c "import sys; print('-c constraints/latest.txt' * (sys.version_info >= (3, 11)))")
 
-.PHONY: demo test lint java
+.PHONY: demo test lint docs java
 
 demo: java $(VENV)/.sparktf
 	SPARK_LOCAL_IP=127.0.0.1 $(VENV)/bin/sparktf demo
 
 test: java $(VENV)/.sparktf-test
-	$(VENV)/bin/python -m pytest -q
+	$(VENV)/bin/python -m pytest -q -n 2 --dist loadfile
 
 lint: $(VENV)/.sparktf-test
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
+
+docs: $(VENV)/.sparktf-test
+	$(VENV)/bin/pdoc --docformat google --no-show-source -o build/api sparktf sparktf.ml
 
 java:
 	@"$${JAVA_HOME:+$$JAVA_HOME/bin/}java" -version >/dev/null 2>&1 || { \
@@ -30,5 +34,5 @@ $(VENV)/.sparktf: pyproject.toml constraints/latest.txt | $(VENV)/bin/pip
 	touch $@
 
 $(VENV)/.sparktf-test: pyproject.toml constraints/latest.txt | $(VENV)/bin/pip
-	$(VENV)/bin/pip install -q $(PINS) -e ".[test,lint]"
+	$(VENV)/bin/pip install -q $(PINS) -e ".[test,lint,docs]"
 	touch $@ $(VENV)/.sparktf

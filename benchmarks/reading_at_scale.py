@@ -14,7 +14,7 @@ import pyarrow as pa
 
 import sparktf
 from benchmarks.measuring import report, seconds, session
-from sparktf.io._parquet import File, ParquetSource
+from sparktf.io._parquet._source import File, ParquetSource
 
 
 def read_once(converter):

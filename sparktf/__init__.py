@@ -2,13 +2,15 @@
 
 from typing import TYPE_CHECKING
 
-from sparktf import _lazy
-from sparktf._context import WorkerContext, context
-from sparktf.errors import ClusterError, DataError, SparkTFError, TrainingError
+import lazy_loader
+
+from sparktf import _old_paths
 
 if TYPE_CHECKING:
     from sparktf import ml
+    from sparktf._context import WorkerContext, context
     from sparktf.deploy import doctor
+    from sparktf.errors import ClusterError, DataError, SparkTFError, TrainingError
     from sparktf.io import (
         SparkDatasetConverter,
         make_spark_converter,
@@ -20,19 +22,29 @@ if TYPE_CHECKING:
     from sparktf.recommend import Vocabulary, build_vocabulary, top_k
     from sparktf.runner import MirroredStrategyRunner, ParameterServerRunner, gpu_discovery_script
     from sparktf.scoring import predict_udf, score
-else:
-    __getattr__, __dir__ = _lazy.exports(
+else:  # every task and every child imports this package, and needs little of it
+    __getattr__, __dir__, _ = lazy_loader.attach(
         __name__,
-        {
-            "deploy": "doctor",
-            "io": "SparkDatasetConverter make_spark_converter read_tfrecords to_dataframe "
-            "write_tfrecords",
-            "ml": "KerasEstimator KerasModel",
-            "recommend": "Vocabulary build_vocabulary top_k",
-            "runner": "MirroredStrategyRunner ParameterServerRunner gpu_discovery_script",
-            "scoring": "predict_udf score",
+        submodules=["deploy", "errors", "io", "ml", "recommend", "runner", "scoring"],
+        submod_attrs={
+            "_context": ["WorkerContext", "context"],
+            "deploy": ["doctor"],
+            "errors": ["ClusterError", "DataError", "SparkTFError", "TrainingError"],
+            "io": [
+                "SparkDatasetConverter",
+                "make_spark_converter",
+                "read_tfrecords",
+                "to_dataframe",
+                "write_tfrecords",
+            ],
+            "ml": ["KerasEstimator", "KerasModel"],
+            "recommend": ["Vocabulary", "build_vocabulary", "top_k"],
+            "runner": ["MirroredStrategyRunner", "ParameterServerRunner", "gpu_discovery_script"],
+            "scoring": ["predict_udf", "score"],
         },
     )
+
+_old_paths.install()
 
 __version__ = "0.1.0"
 __all__ = [

@@ -1,7 +1,8 @@
-"""Child process: which worker this is."""
+"""Any process: which worker this is. Only a child process is one."""
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,36 @@ from typing import Any
 from sparktf.errors import SparkTFError
 
 
+class Role(str, enum.Enum):
+    """What a task does in a run. The values are TensorFlow's names for its jobs."""
+
+    CHIEF = "chief"
+    WORKER = "worker"
+    PS = "ps"
+    EVALUATOR = "evaluator"
+
+
+class Phase(str, enum.Enum):
+    """How far a child has come. It goes back and forth between LOADING and TRAINING."""
+
+    STARTING = "starting"
+    LOADING = "loading"
+    TRAINING = "training"
+    DONE = "done"
+    FAILED = "failed"
+
+
 @dataclass(frozen=True)
 class WorkerContext:
-    """A process's place in a run. `attempt` counts restarts, from 0."""
+    """A process's place in a run.
+
+    Attributes:
+        rank: The number of its Spark task, from 0.
+        world_size: The number of tasks, without the evaluator.
+        role: "worker" or "evaluator"; under parameter servers `train_fn` runs on the "chief".
+        is_chief: Whether this is rank 0, whose result `run` returns.
+        attempt: The number of restarts so far.
+    """
 
     rank: int
     world_size: int
@@ -37,7 +65,7 @@ def context() -> WorkerContext:
 class Activity:
     """What this process is doing, for the task that watches it for stalls."""
 
-    phase: str = "starting"  # see runner._verdict.Status
+    phase: Phase = Phase.STARTING
     steps: int = 0
     waiting: bool = False  # for other ranks, but not inside TensorFlow
     report: Callable[[Mapping[str, Any]], None] = lambda message: None

@@ -1,23 +1,14 @@
-"""The examples, the README's code and the commands, each as a program of its own."""
+"""The examples and the README's code, each as a program of its own."""
 
 import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pandas as pd
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests.programs import ROOT, run
+
 pytestmark = pytest.mark.timeout(600)
-
-
-def run(*arguments, status=0, env=None, cwd=None):
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=env, cwd=cwd, timeout=580)
-    assert done.returncode == status, (done.stdout + done.stderr)[-4000:]
-    return done.stdout + done.stderr
 
 
 def figure(printed, label):
@@ -54,54 +45,3 @@ def test_the_readmes_code(tmp_path):
     scored = pd.read_parquet(tmp_path / "scored")
     assert (scored.prediction.round() == scored.label).mean() > 0.9
     assert not list(tmp_path.glob("sparktf-*"))
-
-
-def test_import_leaves_tensorflow_alone():
-    code = "import sys; from sparktf import *; print('tensorflow' in sys.modules)"
-    assert run("-c", code, cwd=ROOT).strip() == "False"
-
-
-def test_a_log_line_shows_once_whenever_logging_is_configured():
-    code = """
-import logging, sparktf
-sparktf.MirroredStrategyRunner(num_slots=1, local_mode=True)
-logging.getLogger("sparktf").info("before")
-logging.basicConfig()
-logging.getLogger("sparktf").info("after")
-"""
-    printed = run("-c", code, cwd=ROOT)
-    assert (printed.count("before"), printed.count("after")) == (1, 1)
-
-
-def test_a_task_imports_little_and_every_public_name_still_resolves():
-    code = """
-import sys, sparktf.runner._task, sparktf
-assert not {"sparktf.scoring", "sparktf.io._converter", "sparktf.runner._run"} & set(sys.modules)
-for package in (sparktf, *(getattr(sparktf, n) for n in ("io", "runner", "scoring", "deploy"))):
-    assert all(getattr(package, name) and name in dir(package) for name in package.__all__)
-print(hasattr(sparktf, "nothing"), sparktf.recommend.top_k is sparktf.top_k)
-"""
-    assert run("-c", code, cwd=ROOT).endswith("False True\n")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("options", "status", "said"),
-    [
-        ([], 0, "2 tasks reach each other"),
-        (["--num-slots", 3], 1, "num_slots=3"),
-        (["--timeout", 0.5], 1, "or raise the timeout"),  # a barrier alone takes a second
-    ],
-)
-def test_the_doctors_exit_status_on_a_live_master(options, status, said):
-    printed = run(
-        "-m", "sparktf", "doctor", "--master", "local[2]", *options, status=status, cwd=ROOT
-    )
-    assert said in printed and ("FAILED" in printed) == bool(status) and "Traceback" not in printed
-
-
-@pytest.mark.parametrize("command", ["demo", "doctor"])
-def test_missing_java_gets_a_remedy(command, tmp_path):
-    env = {**os.environ, "JAVA_HOME": str(tmp_path)}
-    printed = run("-m", "sparktf", command, status=1, env=env, cwd=ROOT)
-    assert "Install Java 17" in printed and "Traceback" not in printed

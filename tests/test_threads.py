@@ -10,8 +10,8 @@ from types import ModuleType
 
 import pytest
 
-from sparktf import _shipping, _spark
-from sparktf.runner._payload import Payload
+from sparktf._platform import sessions, shipping
+from sparktf.runner._driver._payload import Payload
 
 
 def python(*arguments, given=b""):
@@ -38,10 +38,10 @@ def test_a_result_is_loaded_while_another_thread_imports_tensorflow(flavour):
     code = """
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from sparktf.models import _pickling
+from sparktf._models import from_bytes
 data = sys.stdin.buffer.read()
 with ThreadPoolExecutor() as pool:
-    loaded, other = pool.submit(_pickling.loads, data), pool.submit(__import__, "tensorflow")
+    loaded, other = pool.submit(from_bytes, data), pool.submit(__import__, "tensorflow")
 print(loaded.result().__name__, int(other.result().constant(2)))
 """
     assert (
@@ -54,14 +54,14 @@ def test_modules_that_another_thread_is_still_importing_are_left_alone(spark, mo
         monkeypatch.setitem(sys.modules, name, ModuleType(name))
     assert pickle.loads(Payload({"value": Path("a")}).parts["value"]) == Path("a")
     monkeypatch.setattr(type(spark), "active", lambda: spark)
-    assert _spark.existing_session() is spark
+    assert sessions.existing_session() is spark
 
 
 def test_our_code_is_sent_once(spark, monkeypatch):
     sent, start = [], threading.Barrier(4)
-    monkeypatch.setattr(_shipping, "_prepared", set())
-    monkeypatch.setattr(_shipping, "_own_archive", _shipping._own_archive.__wrapped__)
+    monkeypatch.setattr(shipping, "_prepared", set())
+    monkeypatch.setattr(shipping, "_own_archive", shipping._own_archive.__wrapped__)
     monkeypatch.setattr(spark.sparkContext, "addPyFile", sent.append)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: (start.wait(), _shipping.prepare(spark)), range(4)))
+        list(pool.map(lambda _: (start.wait(), shipping.prepare(spark)), range(4)))
     assert len(sent) == 1

@@ -1,4 +1,4 @@
-"""Checking a cluster, and packing an environment for it."""
+"""Checking a cluster."""
 
 from sparktf.deploy._doctor import doctor
 

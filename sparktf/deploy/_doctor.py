@@ -13,11 +13,16 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
-from sparktf import _shipping, _spark
+from sparktf._platform import folders, jobs, sessions, shipping
 from sparktf.deploy import _probe
 from sparktf.errors import ClusterError, SparkTFError
-from sparktf.io import _cache
-from sparktf.runner import _cluster
+from sparktf.runner._driver import (
+    check_allocation,
+    check_encryption,
+    gpus_per_task,
+    slots_now,
+    wait_for_slots,
+)
 
 OK, WARNING, FAILED = "ok", "warning", "FAILED"
 _PACK = "Install the driver's versions there, or send its environment along with `sparktf pack`."
@@ -71,21 +76,21 @@ def doctor(
 
 
 def _checks(spark: SparkSession | None, num_slots: int | None, timeout: float) -> Iterator[Check]:
-    if not (_spark.is_connect(spark) or "SPARK_REMOTE" in os.environ):
+    if not (sessions.is_connect(spark) or "SPARK_REMOTE" in os.environ):
         yield (java := _attempt("Java", _java))
         if java.status == FAILED:
             return
     own = _probe.versions()
     yield compare_versions("driver", own, own)
     try:
-        spark = spark or _spark.session(num_slots or 1)
+        spark = spark or sessions.session(num_slots or 1)
     except Exception as error:
-        yield Check("Spark", FAILED, _spark.brief(error), "Check the master's address.")
+        yield Check("Spark", FAILED, jobs.brief(error), "Check the master's address.")
         return
     yield (allocation := _attempt("dynamic allocation", _allocation, spark))
     yield _attempt("encryption", _encryption, spark)
     yield (slots := _attempt("slots", _slots, spark, num_slots, timeout))
-    tasks = _cluster.slots_now(spark)
+    tasks = slots_now(spark)
     if tasks == 0 and slots.status == FAILED:
         return
     tasks = (num_slots or 2) if tasks is None else max(tasks, 1)
@@ -96,7 +101,7 @@ def _checks(spark: SparkSession | None, num_slots: int | None, timeout: float) -
         return
     for name, facts in {f"executor {facts['name']}": facts for facts in found}.items():
         yield compare_versions(name, facts["versions"], own)
-    yield check_gpus(found, _cluster.gpus_per_task(spark, None, "gpu"))
+    yield check_gpus(found, gpus_per_task(spark, None, "gpu"))
     yield check_reach(found)
     yield _attempt("cache folder", _within, spark, timeout, _cache_folder, spark)
 
@@ -111,7 +116,7 @@ def _attempt(name: str, check: Callable[..., str | Check], *arguments: Any) -> C
 
 def _failed(name: str, error: Exception, usual_remedy: str) -> Check:
     """Our errors give the fact in their first line, and the remedy after it."""
-    text = str(error) if isinstance(error, SparkTFError) else _spark.brief(error)
+    text = str(error) if isinstance(error, SparkTFError) else jobs.brief(error)
     fact, _, remedy = text.partition("\n")
     return Check(name, FAILED, fact, remedy.replace("\n", " ") or usual_remedy)
 
@@ -123,16 +128,16 @@ def _within(spark: SparkSession, timeout: float, work: Callable[..., Any], *argu
     def watch() -> None:
         """Again and again: `work` may start its next job only after the deadline."""
         while not ended.wait(0.25 if late.is_set() else timeout):
-            can_tell = not (late.is_set() or _spark.is_connect(spark))
-            if can_tell and _spark.has_running_tasks(spark, tag):
+            can_tell = not (late.is_set() or sessions.is_connect(spark))
+            if can_tell and jobs.has_running_tasks(spark, tag):
                 stuck.set()
             late.set()
-            _spark.cancel(spark, tag)
+            jobs.cancel(spark, tag)
 
     threading.Thread(target=watch, daemon=True).start()
     try:
         # A task that waits for a connection would otherwise keep its slot for minutes.
-        with _spark.tagged(spark, tag), _spark.local_property(spark, _INTERRUPT, "true"):
+        with jobs.tagged(spark, tag), jobs.local_property(spark, _INTERRUPT, "true"):
             return work(*arguments)
     except Exception:
         if not late.is_set():
@@ -151,7 +156,7 @@ def _within(spark: SparkSession, timeout: float, work: Callable[..., Any], *argu
 
 
 def _java() -> str:
-    command = [_spark.require_java(), "-version"]
+    command = [sessions.require_java(), "-version"]
     text = subprocess.run(command, capture_output=True, text=True, timeout=60).stderr
     version = re.search(r'version "(?:1\.)?(\d+)', text)
     needed = 8 if _probe.versions()["pyspark"].startswith("3") else 17
@@ -162,32 +167,32 @@ def _java() -> str:
 
 
 def _allocation(spark: SparkSession) -> str:
-    _cluster.check_allocation(spark)
+    check_allocation(spark)
     return "off"
 
 
 def _encryption(spark: SparkSession) -> str:
-    _cluster.check_encryption(spark)
+    check_encryption(spark)
     return "not required; TensorFlow's traffic has none"
 
 
 def _slots(spark: SparkSession, wanted: int | None, timeout: float) -> str | Check:
-    if _spark.is_connect(spark):
+    if sessions.is_connect(spark):
         return Check("slots", WARNING, "Spark Connect does not tell", "See the Spark UI.")
-    amount = _cluster.gpus_per_task(spark, None, "gpu")
+    amount = gpus_per_task(spark, None, "gpu")
     tasks = -(-(wanted or 1) // max(int(amount), 1))
-    _cluster.wait_for_slots(spark, tasks, f"num_slots={wanted or 1}", "gpu", timeout)
-    return f"{_cluster.slots_now(spark)} tasks at once"
+    wait_for_slots(spark, tasks, f"num_slots={wanted or 1}", "gpu", timeout)
+    return f"{slots_now(spark)} tasks at once"
 
 
 def _cache_folder(spark: SparkSession) -> str | Check:
-    _shipping.prepare(spark)
-    parent = _cache.parent_folder(spark, None)
+    shipping.prepare(spark)
+    parent = folders.parent_folder(spark, None)
     try:
-        with _cache.new_folder(spark, parent) as url:
-            _cache.remove(url)
+        with folders.new_folder(spark, parent) as url:
+            folders.remove(url)
     except ClusterError as error:
-        if _cache.configured_folder(spark):
+        if folders.configured_folder(spark):
             raise
         return Check("cache folder", WARNING, "none is shared", str(error).partition("\n")[2])
     return parent

@@ -1,4 +1,4 @@
-"""Executor: what `doctor` asks of it. This travels by value, and needs no package to be there."""
+"""Driver and executors: what `doctor` asks. It travels by value, and needs no package there."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from pyspark import cloudpickle
 from pyspark.sql import SparkSession
 
-from sparktf import _spark
+from sparktf._platform import sessions
 
 OPTIONAL = ("tf-keras",)
 
@@ -29,7 +29,7 @@ def versions() -> dict[str, str]:
                 continue
         return ""
 
-    others = ("keras", "tf-keras", "pyarrow", "pandas", "numpy", "cloudpickle")
+    others = ("keras", "tf-keras", "pyarrow", "pandas", "numpy", "cloudpickle", "psutil")
     return {
         "python": platform.python_version(),
         "pyspark": pyspark.__version__,
@@ -86,12 +86,12 @@ def ask(spark: SparkSession, tasks: int, in_barrier: bool) -> list[dict[str, Any
 
     # This stays registered, since another thread may be asking too.
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
-    if _spark.is_connect(spark):
+    if sessions.is_connect(spark):
         rows = spark.range(0, tasks, 1, tasks)
         stage = rows.mapInArrow(through_arrow, "facts string", barrier=in_barrier)
         found = [row.facts for row in stage.collect()]
     else:
-        _spark.use_own_python(spark)
+        sessions.use_own_python(spark)
         items: Any = spark.sparkContext.parallelize(range(tasks), tasks)
         items = items.barrier() if in_barrier else items
         found = items.mapPartitions(lambda rows: [_facts(in_barrier) for _ in rows]).collect()

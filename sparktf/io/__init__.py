@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from sparktf import _lazy
+import lazy_loader
+
 from sparktf.errors import DataError
 
 if TYPE_CHECKING:
@@ -10,14 +11,19 @@ if TYPE_CHECKING:
     from sparktf.io._tfrecords import read_tfrecords, write_tfrecords
     from sparktf.io._to_dataframe import to_dataframe
 else:
-    __getattr__, __dir__ = _lazy.exports(
+    __getattr__, _, _ = lazy_loader.attach(
         __name__,
-        {
-            "_converter": "SparkDatasetConverter make_spark_converter",
-            "_tfrecords": "read_tfrecords write_tfrecords",
-            "_to_dataframe": "to_dataframe",
+        submod_attrs={
+            "_converter": ["SparkDatasetConverter", "make_spark_converter"],
+            "_tfrecords": ["read_tfrecords", "write_tfrecords"],
+            "_to_dataframe": ["to_dataframe"],
         },
     )
+
+
+def __dir__() -> list[str]:
+    return __all__
+
 
 __all__ = [
     "DataError",

@@ -1,4 +1,4 @@
-"""Driver: `make_spark_converter`, and the handle that it gives to workers."""
+"""Driver: `make_spark_converter`. The converter that it gives is used in any process."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from pyspark.sql import DataFrame
 
-from sparktf import _spark, _storage
 from sparktf._checks import whole_number
+from sparktf._platform import dataframes, folders, sessions, storage
 from sparktf.errors import DataError
-from sparktf.io import _cache, _columns, _petastorm
-from sparktf.io._parquet import ParquetSource
-from sparktf.io._survey import survey
-from sparktf.io._table import Table
+from sparktf.io import _petastorm
+from sparktf.io._parquet import CODECS, ROW_GROUP_BYTES, ParquetSource, survey, write_cache
+from sparktf.io._reading import Table
+from sparktf.io._schema import Leaf, require_supported
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class SparkDatasetConverter(Table):
     """A small, picklable handle on Parquet files. `make_spark_converter` makes it."""
 
-    PARENT_CACHE_DIR_URL_CONF = _cache.PETASTORM_CACHE_DIR_SETTING
+    PARENT_CACHE_DIR_URL_CONF = folders.PETASTORM_CACHE_DIR_SETTING
     _source: ParquetSource
 
     def __init__(
@@ -44,10 +44,12 @@ class SparkDatasetConverter(Table):
 
     @property
     def file_urls(self) -> list[str]:
-        return [_storage.join(self._source.url, file.name) for file in self._source.files]
+        """The Parquet files."""
+        return [storage.join(self._source.url, file.name) for file in self._source.files]
 
     @property
     def dataset_size(self) -> int:
+        """The number of rows, under petastorm's name for it."""
         return len(self)
 
     def make_tf_dataset(
@@ -63,7 +65,7 @@ class SparkDatasetConverter(Table):
 
         Here `batch_size` is the size on one shard, and nothing is sharded without `cur_shard`.
         """
-        options = _petastorm.Options(
+        options = _petastorm.ReadOptions(
             whole_number("batch_size", batch_size or 32),
             prefetch,
             None if num_epochs is None else whole_number("num_epochs", num_epochs),
@@ -80,24 +82,24 @@ class SparkDatasetConverter(Table):
         if self._deleted:
             raise DataError(f"The cache {self.cache_dir_url} was deleted. Make a new converter.")
 
-    def _leaves(self, *args: Any, **kwargs: Any) -> list[_columns.Leaf]:
+    def _leaves(self, *args: Any, **kwargs: Any) -> list[Leaf]:
         self._require_present()
         return super()._leaves(*args, **kwargs)
 
     def delete(self) -> None:
         """Remove the cache. Files that were given by URL are never removed."""
         if self._cache is not None:
-            _cache.remove(self._cache)
+            folders.remove(self._cache)
             self._deleted = True
 
 
 def make_spark_converter(
-    df: DataFrame | _storage.PathLike,
+    df: DataFrame | storage.PathLike,
     parquet_row_group_size_bytes: int | None = None,
     compression_codec: str | None = None,
     dtype: str | None = "float32",
     *,
-    cache_dir: _storage.PathLike | None = None,
+    cache_dir: storage.PathLike | None = None,
     engine: str = "arrow",
 ) -> SparkDatasetConverter:
     """Write a DataFrame to Parquet once, and return a handle that streams it into tf.data.
@@ -116,22 +118,22 @@ def make_spark_converter(
     if engine not in ("arrow", "petastorm"):
         raise ValueError(f'engine must be "arrow" or "petastorm", not {engine!r}.')
     codec = (compression_codec or "snappy").lower()
-    if codec not in _cache.CODECS:
-        raise ValueError(f"compression_codec must be one of {_cache.CODECS}, not {codec!r}.")
-    group_bytes = _cache.ROW_GROUP_BYTES
+    if codec not in CODECS:
+        raise ValueError(f"compression_codec must be one of {CODECS}, not {codec!r}.")
+    group_bytes = ROW_GROUP_BYTES
     if parquet_row_group_size_bytes is not None:
         group_bytes = whole_number("parquet_row_group_size_bytes", parquet_row_group_size_bytes)
     if engine == "petastorm":
         _petastorm.require_petastorm()
     if isinstance(df, (str, os.PathLike)):
-        source = survey(_storage.absolute(df), _spark.existing_session())
+        source = survey(storage.absolute(df), sessions.existing_session())
         return SparkDatasetConverter(source, dtype, None, engine)
-    _spark.require_dataframe("df", df)
+    dataframes.require_dataframe("df", df)
     if df.isStreaming:
         raise DataError("A streaming DataFrame has no end. Convert each batch in foreachBatch.")
-    _columns.require_supported(df.schema)
+    require_supported(df.schema)
     if engine == "petastorm":
         df = _petastorm.with_petastorm_types(df, dtype)
-    parent = _cache.parent_folder(df.sparkSession, cache_dir)
-    cache, source = _cache.write(df, parent, group_bytes, codec)
+    parent = folders.parent_folder(df.sparkSession, cache_dir)
+    cache, source = write_cache(df, parent, group_bytes, codec)
     return SparkDatasetConverter(source, dtype, cache, engine)

@@ -9,21 +9,25 @@ import keyword
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from sparktf import _spark, _storage
+from sparktf._platform import arrow, dataframes, storage
 from sparktf.errors import DataError, SparkTFError
-from sparktf.io import _arrow, _columns, _table
 from sparktf.io._parquet import ParquetSource
-from sparktf.io._reader import CHUNK_BYTES, WINDOW_BYTES, Reader
-from sparktf.io._sharding import Run
-
-if TYPE_CHECKING:
-    from sparktf.io._table import Table
+from sparktf.io._reading import (
+    CHUNK_BYTES,
+    WINDOW_BYTES,
+    BlockReader,
+    EqualBatches,
+    Table,
+    nest,
+    own_shard,
+)
+from sparktf.io._schema import require_columns
 
 _UNDERSTOOD = {"cur_shard", "shard_count", "shard_seed", "seed", "schema_fields", "fill"}
 _UNDERSTOOD |= {"shuffle_row_groups", "shuffle_rows", "shuffle_row_drop_partitions"}
@@ -36,7 +40,7 @@ _PETASTORM_ONLY |= {"storage_options", "filesystem"}
 
 
 @dataclass(frozen=True)
-class Options:
+class ReadOptions:
     batch_size: int
     prefetch: int | None
     num_epochs: int | None
@@ -51,7 +55,7 @@ class Options:
             return 0, 1
         if index is None or count is None:
             raise ValueError("Pass both cur_shard and shard_count, or neither.")
-        return _table.own_shard((index, count))
+        return own_shard((index, count))
 
     def columns(self, present: Sequence[str]) -> list[str]:
         """The columns that `schema_fields` picks: names, patterns or Unischema fields."""
@@ -66,13 +70,13 @@ class Options:
                 if pattern in present
                 else list(filter(re.compile(pattern).fullmatch, present))
             )
-            _columns.require_columns(found or [pattern], present)
+            require_columns(found or [pattern], present)
             chosen.update(found)
         return [name for name in present if name in chosen]
 
 
 @contextlib.contextmanager
-def through_arrow(table: Table, options: Options) -> Iterator[Any]:
+def through_arrow(table: Table, options: ReadOptions) -> Iterator[Any]:
     given = {key: value for key, value in options.reader.items() if value is not None}
     for key in given.keys() & _PETASTORM_ONLY:
         raise ValueError(
@@ -92,17 +96,17 @@ def through_arrow(table: Table, options: Options) -> Iterator[Any]:
     leaves = table._leaves(names, fill)
     pieces = source.pieces(index, count, None)
     source.check(pieces)
-    reader = Reader(source, pieces, leaves, fill)
+    reader = BlockReader(source, pieces, leaves, fill)
     rows, size = source.shares(count)[index], options.batch_size
     if options.num_epochs is None:
         if not rows:
             raise DataError(
                 f"Shard {index} of {count} has none of the {source.rows} rows to repeat."
             )
-        runs = [Run(size, max(1, min(CHUNK_BYTES // reader.row_bytes, rows) // size))]
+        schedule = [EqualBatches(size, max(1, min(CHUNK_BYTES // reader.row_bytes, rows) // size))]
     else:
         steps, rest = divmod(rows * options.num_epochs, size)
-        runs = [Run(size, steps), Run(rest, int(rest > 0))]
+        schedule = [EqualBatches(size, steps), EqualBatches(rest, int(rest > 0))]
     mix_rows = bool(options.queue_capacity or given.get("shuffle_rows"))
     seed = given.get("seed", given.get("shard_seed"))
     seed = int(np.random.randint(2**31)) if seed is None else seed % 2**32
@@ -112,19 +116,23 @@ def through_arrow(table: Table, options: Options) -> Iterator[Any]:
 
     import tensorflow as tf
 
-    from sparktf.io import _tf_dataset
+    from sparktf.io._reading import Epochs, cut_batches, mark_start
 
     def arrange(tensors: list[Any]) -> Any:
-        columns = _table.nest(leaves, tensors)
+        columns = nest(leaves, tensors)
         return row_type(*(_nanoseconds(columns[n], source.schema.field(n)) for n in names))
 
-    epochs = _tf_dataset.Epochs(reader, leaves, runs, order, window, options.num_epochs is None)
-    total = tf.data.INFINITE_CARDINALITY if epochs.endless else sum(run.steps for run in runs)
-    dataset = _tf_dataset.batches(epochs, arrange)
+    epochs = Epochs(reader, leaves, schedule, order, window, options.num_epochs is None)
+    total = (
+        tf.data.INFINITE_CARDINALITY
+        if epochs.endless
+        else sum(batches.steps for batches in schedule)
+    )
+    dataset = cut_batches(epochs, arrange)
     dataset = dataset.apply(tf.data.experimental.assert_cardinality(total))
     if options.prefetch:
         dataset = dataset.prefetch(options.prefetch)
-    yield _tf_dataset.mark(dataset, count > 1, None, lambda: source.check(pieces))
+    yield mark_start(dataset, count > 1, None, lambda: source.check(pieces))
 
 
 def _nanoseconds(tensor: Any, field: pa.Field) -> Any:
@@ -164,7 +172,7 @@ def with_petastorm_types(df: DataFrame, dtype: str | None) -> DataFrame:
     floats = {"float32": "float", "float64": "double", None: None}[dtype]
     columns = []
     for name, kind in df.dtypes:
-        column = _spark.column(name)
+        column = dataframes.column(name)
         if kind == "vector":
             column = vector_to_array(column, dtype or "float64")
         elif floats and kind in ("float", "double", "array<float>", "array<double>"):
@@ -174,16 +182,16 @@ def with_petastorm_types(df: DataFrame, dtype: str | None) -> DataFrame:
 
 
 @contextlib.contextmanager
-def through_petastorm(source: ParquetSource, options: Options) -> Iterator[Any]:
+def through_petastorm(source: ParquetSource, options: ReadOptions) -> Iterator[Any]:
     require_petastorm()
     import petastorm
     import tensorflow as tf
     from petastorm.tf_utils import make_petastorm_dataset
 
-    from sparktf.io import _tf_dataset
+    from sparktf.io._reading import mark_start
 
-    metadata = _storage.join(source.url, "_common_metadata")
-    has_unischema = _storage.exists(metadata) and b"unischema" in _storage.read_bytes(metadata)
+    metadata = storage.join(source.url, "_common_metadata")
+    has_unischema = storage.exists(metadata) and b"unischema" in storage.read_bytes(metadata)
     if not has_unischema:
         _refuse_what_petastorm_corrupts(source, options)
     make = petastorm.make_reader if has_unischema else petastorm.make_batch_reader
@@ -195,13 +203,13 @@ def through_petastorm(source: ParquetSource, options: Options) -> Iterator[Any]:
         if options.queue_capacity:
             dataset = dataset.shuffle(options.queue_capacity)
         dataset = dataset.batch(options.batch_size).prefetch(options.prefetch or tf.data.AUTOTUNE)
-        yield _tf_dataset.mark(dataset, options.shard[1] > 1, None)
+        yield mark_start(dataset, options.shard[1] > 1, None)
 
 
-def _refuse_what_petastorm_corrupts(source: ParquetSource, options: Options) -> None:
+def _refuse_what_petastorm_corrupts(source: ParquetSource, options: ReadOptions) -> None:
     for name in options.columns(source.schema.names):
         kind = source.schema.field(name).type
-        if pa.types.is_nested(kind.value_type if _arrow.is_list(kind) else kind):
+        if pa.types.is_nested(kind.value_type if arrow.is_list(kind) else kind):
             problem = "is nested, and petastorm would drop it"
         elif any(seen.nulls for path, seen in source.profile.items() if path[0] == name):
             problem = "has nulls, which petastorm would turn into values"

@@ -12,9 +12,9 @@ from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_type
 
-from sparktf import _spark, _storage
+from sparktf._platform import arrow, dataframes, folders, sessions, storage
 from sparktf.errors import DataError
-from sparktf.io import _arrow, _cache, _columns, _from_tensors
+from sparktf.io._schema import arrow_type, named_parts, require_supported, tensor_to_arrow
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -27,7 +27,7 @@ def to_dataframe(
     dataset: tf.data.Dataset,
     *,
     batched: bool | None = None,
-    cache_dir: _storage.PathLike | None = None,
+    cache_dir: storage.PathLike | None = None,
 ) -> DataFrame:
     """Return a dataset's rows as a DataFrame, which can be read until this program ends.
 
@@ -44,15 +44,13 @@ def to_dataframe(
     if not (_is_batched(dataset) if batched is None else batched):
         dataset = dataset.map(lambda *row: row if len(row) > 1 else row[0]).ragged_batch(256)
     specs = _named(dataset.element_spec)
-    schema = pa.schema(
-        [(name, _from_tensors.arrow_type(spec, name)) for name, spec in specs.items()]
-    )
+    schema = pa.schema([(name, arrow_type(spec, name)) for name, spec in specs.items()])
     stored = T.StructType([T.StructField(f.name, from_arrow_type(f.type)) for f in schema])
-    _columns.require_supported(stored)
-    spark = _spark.session()
+    require_supported(stored)
+    spark = sessions.session()
     binary: set[str] = set()
-    with _cache.new_folder(spark, _cache.parent_folder(spark, cache_dir)) as url:
-        filesystem, path = _storage.resolve(f"{url}/data")
+    with folders.new_folder(spark, folders.parent_folder(spark, cache_dir)) as url:
+        filesystem, path = storage.resolve(f"{url}/data")
         filesystem.create_dir(path)
         writer = None
         for number, table in enumerate(_tables(dataset, schema, binary)):
@@ -67,7 +65,7 @@ def to_dataframe(
     df = spark.read.schema(stored).parquet(f"{url}/data")
     return df.select(
         [
-            _spark.column(f.name)
+            dataframes.column(f.name)
             .cast(f.dataType if f.name in binary else _as_text(f.dataType))
             .alias(f.name)
             for f in stored
@@ -80,7 +78,7 @@ def _tables(dataset: Any, schema: pa.Schema, binary: set[str]) -> Iterator[pa.Ta
     held: list[pa.RecordBatch] = []
     size = 0
     for element in dataset:
-        arrays = {name: _from_tensors.to_arrow(t, name) for name, t in _named(element).items()}
+        arrays = {name: tensor_to_arrow(t, name) for name, t in _named(element).items()}
         if len({len(array) for array in arrays.values()}) > 1:
             sizes = {name: len(array) for name, array in arrays.items()}
             raise DataError(
@@ -100,9 +98,9 @@ def _tables(dataset: Any, schema: pa.Schema, binary: set[str]) -> Iterator[pa.Ta
 def _is_text(array: pa.Array) -> bool:
     if pa.types.is_struct(array.type):
         return all(map(_is_text, array.flatten()))
-    if _arrow.is_list(array.type):
+    if arrow.is_list(array.type):
         return _is_text(array.flatten())
-    return not pa.types.is_binary(array.type) or _arrow.is_utf8(array)
+    return not pa.types.is_binary(array.type) or arrow.is_utf8(array)
 
 
 def _as_text(kind: T.DataType) -> T.DataType:
@@ -115,7 +113,7 @@ def _as_text(kind: T.DataType) -> T.DataType:
 
 def _named(element: Any) -> dict[str, Any]:
     if isinstance(element, Mapping) or hasattr(element, "_asdict"):
-        return _from_tensors.fields(element) or {}
+        return named_parts(element) or {}
     if not isinstance(element, tuple):
         return {"value": element}
     usual = len(element) in (2, 3)

@@ -1,4 +1,4 @@
-"""Driver, and workers for `_train`: `KerasEstimator`."""
+"""Driver, and the child process for `_train`: `KerasEstimator`."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from pyspark.ml import Estimator
 from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import DataFrame
 
-from sparktf import _spark
 from sparktf._checks import whole_number
+from sparktf._platform import dataframes
 from sparktf.errors import DataError, SparkTFError
-from sparktf.io import _columns
+from sparktf.io._schema import require_columns
 from sparktf.ml import _persistence
 from sparktf.ml._model import KerasModel
 from sparktf.ml._params import TASKS, EstimatorParams, with_accessors
 from sparktf.runner import MirroredStrategyRunner
-from sparktf.scoring._feeding import column_names
+from sparktf.scoring._serving import column_names
 
 _PICKLED = {"modelFn", "modelParams", "runnerParams"}
 
@@ -77,7 +77,7 @@ class KerasEstimator(Estimator[KerasModel], EstimatorParams, MLReadable[Any], ML
         if value("weightCol"):
             columns["weight"] = value("weightCol")
         names = list(dict.fromkeys(column_names(columns)))
-        _columns.require_columns(names, dataset.columns)
+        require_columns(names, dataset.columns)
         frames = self._split(dataset)
         runner = MirroredStrategyRunner(num_slots=value("numSlots"), **value("runnerParams"))
         model, history, loss = runner.run(
@@ -90,7 +90,7 @@ class KerasEstimator(Estimator[KerasModel], EstimatorParams, MLReadable[Any], ML
                 "verbose": value("verbose"),
             },
             seed=value("seed"),
-            **{key: rows.select(*map(_spark.column, names)) for key, rows in frames.items()},
+            **{key: rows.select(*map(dataframes.column, names)) for key, rows in frames.items()},
         )
         fitted = KerasModel._of(model, dataset, self._features(), history, loss)
         fitted._resetUid(self.uid)
@@ -100,20 +100,20 @@ class KerasEstimator(Estimator[KerasModel], EstimatorParams, MLReadable[Any], ML
         name = self._value("validationIndicatorCol")
         if not name:
             return {"train": dataset}
-        _columns.require_columns([name], dataset.columns)
+        require_columns([name], dataset.columns)
         if dataset.schema[name].dataType.simpleString() != "boolean":
             raise DataError(f"Column {name!r} must be boolean, and true for the rows to hold out.")
-        held_out = _spark.column(name).eqNullSafe(True)
+        held_out = dataframes.column(name).eqNullSafe(True)
         return {"train": dataset.where(~held_out), "valid": dataset.where(held_out)}
 
-    def write(self) -> _persistence.Writer:
+    def write(self) -> _persistence.StageWriter:
         values = {name: self._value(name) for name in _PICKLED}
         facts = {"python": "{}.{}".format(*sys.version_info)}
-        return _persistence.Writer(self, facts, cloudpickle.dumps(values), _PICKLED)
+        return _persistence.StageWriter(self, facts, cloudpickle.dumps(values), _PICKLED)
 
     @classmethod
-    def read(cls) -> _persistence.Reader:
-        return _persistence.Reader(cls)
+    def read(cls) -> _persistence.StageReader:
+        return _persistence.StageReader(cls)
 
     @classmethod
     def _restore(cls, facts: Mapping[str, Any], data: bytes) -> KerasEstimator:

@@ -16,8 +16,9 @@ from pyspark.sql import functions as F
 from sparktf.errors import DataError
 from sparktf.ml import _persistence
 from sparktf.ml._params import ModelParams, with_accessors
-from sparktf.scoring import _score
-from sparktf.scoring._servable import Servable
+from sparktf.scoring import score
+from sparktf.scoring._driver import servable_for
+from sparktf.scoring._serving import Servable
 
 
 @with_accessors
@@ -41,7 +42,7 @@ class KerasModel(Model, ModelParams, MLReadable[Any], MLWritable):
     ) -> KerasModel:
         stage = cls()
         stage.model, stage.history, stage._loss = model, history, loss
-        stage._servable = _score.servable_for(df, model, inputs)
+        stage._servable = servable_for(df, model, inputs)
         return stage
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
@@ -51,7 +52,7 @@ class KerasModel(Model, ModelParams, MLReadable[Any], MLWritable):
             task = "classification" if self._loss["classifies"] else "regression"
         is_vector = pa.types.is_list(kind) and pa.types.is_floating(kind.value_type)
         if task == "raw" or not (pa.types.is_floating(kind) or is_vector):
-            return _score.score(dataset, self._servable, inputs=inputs, output=prediction)
+            return score(dataset, self._servable, inputs=inputs, output=prediction)
         raw = f"sparktf_{uuid.uuid4().hex}"
         output = F.col(raw).cast("array<double>" if is_vector else "double")
         added = {prediction: output}
@@ -62,7 +63,7 @@ class KerasModel(Model, ModelParams, MLReadable[Any], MLWritable):
             raise DataError(
                 f"There is a column {name!r} already. Give the stage another name for it."
             )
-        scored = _score.score(dataset, self._servable, inputs=inputs, output=raw)
+        scored = score(dataset, self._servable, inputs=inputs, output=raw)
         return scored.withColumns(added).drop(raw)
 
     def _classified(self, output: Column, is_vector: bool) -> dict[str, Column]:
@@ -86,19 +87,19 @@ class KerasModel(Model, ModelParams, MLReadable[Any], MLWritable):
         }
         return {self.getOrDefault(p): F.when(output.isNotNull(), c) for p, c in columns.items()}
 
-    def write(self) -> _persistence.Writer:
+    def write(self) -> _persistence.StageWriter:
         facts = {"history": self.history, "loss": dict(self._loss)}
-        return _persistence.Writer(self, facts, self._servable.archive, set())
+        return _persistence.StageWriter(self, facts, self._servable.archive, set())
 
     @classmethod
-    def read(cls) -> _persistence.Reader:
-        return _persistence.Reader(cls)
+    def read(cls) -> _persistence.StageReader:
+        return _persistence.StageReader(cls)
 
     @classmethod
     def _restore(cls, facts: Mapping[str, Any], data: bytes) -> KerasModel:
-        from sparktf.scoring import _endpoint
+        from sparktf.scoring._serving import OWN_ENDPOINT, describe_archive
 
         stage = cls()
         stage.history, stage._loss = facts["history"], facts["loss"]
-        stage._servable = _endpoint.describe(data, _endpoint.OWN)
+        stage._servable = describe_archive(data, OWN_ENDPOINT)
         return stage

@@ -7,7 +7,7 @@ from typing import Any
 
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, MLWriter
 
-from sparktf import _spark
+from sparktf._platform import dataframes
 from sparktf.errors import DataError
 
 VERSION = 1
@@ -20,7 +20,7 @@ def _handle(stage_io: Any) -> Any:
     return spark if spark.version >= "4" else spark.sparkContext
 
 
-class Writer(MLWriter):
+class StageWriter(MLWriter):
     """Spark writes the bytes too, so that a path means what it does for the other stages."""
 
     def __init__(self, stage: Any, facts: dict[str, Any], data: bytes, skipped: set[str]) -> None:
@@ -38,7 +38,7 @@ class Writer(MLWriter):
         rows.coalesce(len(parts)).write.parquet(f"{path}/data")
 
 
-class Reader(MLReader[Any]):
+class StageReader(MLReader[Any]):
     def __init__(self, kind: Any) -> None:
         super().__init__()
         self._kind = kind
@@ -54,7 +54,7 @@ class Reader(MLReader[Any]):
                 f"{path} has format version {facts['version']}, and this sparktf reads up to "
                 f"{VERSION}. Upgrade sparktf."
             )
-        rows = self.sparkSession.read.parquet(_spark.literal_path(f"{path}/data")).collect()
+        rows = self.sparkSession.read.parquet(dataframes.literal_path(f"{path}/data")).collect()
         data = b"".join(row.bytes for row in sorted(rows, key=lambda row: row.start))
         if hashlib.sha256(data).hexdigest() != facts["sha256"]:
             raise DataError(f"{path}/data is incomplete or damaged. Restore it.")

@@ -21,18 +21,18 @@ _SIGN, _LOW, _HALF = np.uint32(1 << 31), np.uint64(0xFFFFFFFF), np.uint64(32)
 
 
 @dataclass(frozen=True)
-class Seen:
+class ExcludedPairs:
     """Pairs to leave out, sorted by query."""
 
     queries: NDArray[np.int64]
     candidates: NDArray[np.int64]
 
-    def of(self, chosen: NDArray[np.int64]) -> Seen:
+    def of(self, chosen: NDArray[np.int64]) -> ExcludedPairs:
         """The pairs of some queries, which are numbered anew."""
         first, last = (np.searchsorted(self.queries, chosen, side) for side in ("left", "right"))
         sizes = last - first
         places = np.repeat(first - np.cumsum(sizes) + sizes, sizes) + np.arange(sizes.sum())
-        return Seen(np.repeat(np.arange(len(chosen)), sizes), self.candidates[places])
+        return ExcludedPairs(np.repeat(np.arange(len(chosen)), sizes), self.candidates[places])
 
 
 def encode(scores: Matrix, positions: NDArray[Any]) -> Keys:
@@ -47,13 +47,13 @@ def decode(keys: Keys) -> tuple[Matrix, NDArray[np.int64]]:
     return scores, (_LOW - (keys & _LOW)).astype(np.int64)
 
 
-def exact(queries: Matrix, candidates: Matrix, k: int, seen: Seen) -> Keys:
+def exact(queries: Matrix, candidates: Matrix, k: int, seen: ExcludedPairs) -> Keys:
     """Each query's keys, best first, with EMPTY where fewer than k candidates remain."""
     blocks = np.split(np.arange(len(queries)), range(_QUERY_ROWS, len(queries), _QUERY_ROWS))
     return np.concatenate([_exact(queries[rows], candidates, k, seen.of(rows)) for rows in blocks])
 
 
-def _exact(queries: Matrix, candidates: Matrix, k: int, seen: Seen) -> Keys:
+def _exact(queries: Matrix, candidates: Matrix, k: int, seen: ExcludedPairs) -> Keys:
     """Tiles of scores stay in the processor's cache, and only those above the k-th best leave."""
     count = len(queries)
     order = np.argsort(seen.candidates, kind="stable")
@@ -111,7 +111,7 @@ class Approximate:
             self._index.train(candidates)
             self._index.add(candidates)
 
-    def __call__(self, queries: Matrix, seen: Seen) -> Keys:
+    def __call__(self, queries: Matrix, seen: ExcludedPairs) -> Keys:
         if self._index is not None and not self._is_tuned:
             sample = np.unique(np.linspace(0, len(queries) - 1, _QUERY_ROWS).astype(np.int64))
             self._tune(queries[sample], seen.of(sample))
@@ -120,7 +120,7 @@ class Approximate:
             return exact(queries, self._candidates, self._k, seen)
         return self._search(queries, seen)
 
-    def _tune(self, queries: Matrix, seen: Seen) -> None:
+    def _tune(self, queries: Matrix, seen: ExcludedPairs) -> None:
         truth = exact(queries, self._candidates, self._k, seen)
         offsets = np.arange(len(queries))[:, None] << 32
         wanted = (decode(truth)[1] + offsets)[truth != EMPTY]
@@ -133,7 +133,7 @@ class Approximate:
                 self._index = None
                 return
 
-    def _search(self, queries: Matrix, seen: Seen) -> Keys:
+    def _search(self, queries: Matrix, seen: ExcludedPairs) -> Keys:
         k, best = self._k, np.zeros((len(queries), self._k), np.uint64)
         history = np.bincount(seen.queries, minlength=len(queries))
         # Queries are grouped by the length of their history, so that a long one costs only itself.

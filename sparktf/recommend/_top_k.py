@@ -17,14 +17,14 @@ from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from sparktf import _shipping, _spark
 from sparktf._checks import whole_number
+from sparktf._platform import arrow, dataframes, jobs, shipping
 from sparktf.errors import ClusterError, DataError
-from sparktf.io import _arrow, _columns
+from sparktf.io._schema import require_columns
 from sparktf.recommend import _search
 
-_PARCELS = "route int, is_query boolean, rows binary"
-_PARCEL_ROWS = 2048
+_MESSAGES = "route int, is_query boolean, rows binary"
+_MESSAGE_ROWS = 2048
 _PAIRS_A_TASK = 2e10  # about a minute of one core
 
 
@@ -71,7 +71,7 @@ def top_k(
     kinds = [left.schema[0].dataType, T.IntegerType(), right.schema[0].dataType, T.FloatType()]
     seen = None if exclude is None else _histories(exclude, names[::2], kinds[::2])
     spark = queries.sparkSession
-    _shipping.prepare(spark)
+    shipping.prepare(spark)
     asking, offered = _survey("queries", left, query_id), _survey("candidates", right, candidate_id)
     schema = T.StructType(list(map(T.StructField, ["query", "rank", "id", "score"], kinds)))
     if not asking.count or not offered.count:
@@ -79,18 +79,18 @@ def top_k(
     _require_comparable(asking, offered)
     blocks = math.ceil(offered.count * (4 * offered.size + 32) / block_bytes)
     for_time = asking.count * offered.count / (_PAIRS_A_TASK * (10 if approximate else 1))
-    slots = _spark.parallelism(spark)
+    slots = jobs.parallelism(spark)
     groups = min(
         math.ceil(math.ceil(for_time / slots) * slots / blocks), math.ceil(asking.count / 256)
     )
-    routes = np.reshape(_spark.routing_keys(spark, groups * blocks), (groups, blocks))
+    routes = np.reshape(jobs.routing_keys(spark, groups * blocks), (groups, blocks))
     right = right.withColumn("block", F.pmod(F.xxhash64("id"), F.lit(blocks)))
-    parcels = right.mapInArrow(functools.partial(_deal_candidates, routes), _PARCELS).union(
+    messages = right.mapInArrow(functools.partial(_route_candidates, routes), _MESSAGES).union(
         (left if seen is None else left.join(seen, "id", "left")).mapInArrow(
-            functools.partial(_deal_queries, routes, asking.count), _PARCELS
+            functools.partial(_route_queries, routes, asking.count), _MESSAGES
         )
     )
-    tasks = parcels.repartition(routes.size, "route").sortWithinPartitions("is_query")
+    tasks = messages.repartition(routes.size, "route").sortWithinPartitions("is_query")
     found = tasks.mapInArrow(functools.partial(_answer, k, approximate), schema)
     if blocks > 1:
         order = Window.partitionBy("query").orderBy(F.desc("score"), "id")
@@ -99,8 +99,8 @@ def top_k(
 
 
 def _select(side: str, df: DataFrame, id_column: str, embedding: str) -> DataFrame:
-    _spark.require_dataframe(side, df)
-    _columns.require_columns([id_column, embedding], df.columns)
+    dataframes.require_dataframe(side, df)
+    require_columns([id_column, embedding], df.columns)
     kind, vectors = df.schema[id_column].dataType, df.schema[embedding].dataType
     if not isinstance(kind, (T.IntegralType, T.StringType, T.BinaryType)):
         raise DataError(
@@ -112,14 +112,16 @@ def _select(side: str, df: DataFrame, id_column: str, embedding: str) -> DataFra
             f"Column {embedding!r} of the {side} is {vectors.simpleString()}. "
             "An embedding is an array of numbers, or an ML vector."
         )
-    return df.select(_spark.column(id_column), _spark.column(embedding)).toDF("id", "embedding")
+    return df.select(dataframes.column(id_column), dataframes.column(embedding)).toDF(
+        "id", "embedding"
+    )
 
 
 def _histories(exclude: DataFrame, names: Sequence[str], kinds: Sequence[T.DataType]) -> DataFrame:
-    _spark.require_dataframe("exclude", exclude)
+    dataframes.require_dataframe("exclude", exclude)
     if len(exclude.columns) != 2 or set(names) & set(exclude.columns):
-        _columns.require_columns(names, exclude.columns)
-        exclude = exclude.select(*map(_spark.column, names))
+        require_columns(names, exclude.columns)
+        exclude = exclude.select(*map(dataframes.column, names))
     for field, kind in zip(exclude.schema, kinds, strict=True):
         whole = isinstance(kind, T.IntegralType) and isinstance(field.dataType, T.IntegralType)
         if field.dataType != kind and not whole:
@@ -135,7 +137,7 @@ def _histories(exclude: DataFrame, names: Sequence[str], kinds: Sequence[T.DataT
 
 
 def _matrix(batch: pa.RecordBatch, side: str = "rows") -> _search.Matrix:
-    ids, vectors = batch.column(0), _arrow.plain(batch.column(1))
+    ids, vectors = batch.column(0), arrow.plain(batch.column(1))
 
     def refuse(rows: np.ndarray, problem: str) -> None:
         if rows.any():
@@ -144,12 +146,12 @@ def _matrix(batch: pa.RecordBatch, side: str = "rows") -> _search.Matrix:
                 f"{problem}. Drop or mend such rows first."
             )
 
-    refuse(_arrow.rows_with_nulls(vectors), "is null, or holds a null")
-    sizes = _arrow.lengths(vectors)
+    refuse(arrow.rows_with_nulls(vectors), "is null, or holds a null")
+    sizes = arrow.lengths(vectors)
     refuse(sizes == 0, "is empty")
     refuse(sizes != sizes[0], f"has another length than the {sizes[0]} of the first")
-    values = _arrow.as_list(vectors).flatten().cast(pa.float32(), safe=False)
-    matrix = _arrow.to_numpy(values).reshape(len(batch), -1)
+    values = arrow.as_list(vectors).flatten().cast(pa.float32(), safe=False)
+    matrix = arrow.to_numpy(values).reshape(len(batch), -1)
     refuse(~np.isfinite(matrix).all(axis=1), "holds NaN or an infinite value")
     return matrix
 
@@ -196,33 +198,35 @@ def _require_comparable(queries: _Side, candidates: _Side) -> None:
         raise DataError("The embeddings are so large that a score may overflow. Scale them down.")
 
 
-def _parcel(
+def _messages_to(
     routes: Iterable[int], is_query: bool, batch: pa.RecordBatch
 ) -> Iterator[pa.RecordBatch]:
-    rows = pa.array([_arrow.serialize(batch).to_pybytes()], pa.binary())
+    rows = pa.array([arrow.serialize(batch).to_pybytes()], pa.binary())
     for route in routes:
         columns = [pa.array([route], pa.int32()), pa.array([is_query]), rows]
         yield pa.RecordBatch.from_arrays(columns, ["route", "is_query", "rows"])
 
 
-def _deal_candidates(
+def _route_candidates(
     routes: np.ndarray, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     for batch in batches:
-        blocks = _arrow.to_numpy(batch.column(2))
+        blocks = arrow.to_numpy(batch.column(2))
         for block in np.unique(blocks):
-            yield from _parcel(routes[:, block], False, batch.filter(blocks == block))
+            yield from _messages_to(routes[:, block], False, batch.filter(blocks == block))
 
 
-def _deal_queries(
+def _route_queries(
     routes: np.ndarray, count: int, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     task = TaskContext.get()
     turns = itertools.count(task.partitionId() if task else 0)
-    step = min(_PARCEL_ROWS, max(256, count // len(routes) // 16))
+    step = min(_MESSAGE_ROWS, max(256, count // len(routes) // 16))
     for batch in batches:
         for start in range(0, len(batch), step):
-            yield from _parcel(routes[next(turns) % len(routes)], True, batch.slice(start, step))
+            yield from _messages_to(
+                routes[next(turns) % len(routes)], True, batch.slice(start, step)
+            )
 
 
 def _answer(
@@ -232,7 +236,7 @@ def _answer(
     held, search = [], None
     for batch in batches:
         for is_query, rows in zip(batch.column(1), batch.column(2), strict=True):
-            (part,) = _arrow.deserialize(rows.as_py()).to_batches()
+            (part,) = arrow.deserialize(rows.as_py()).to_batches()
             if not is_query.as_py():
                 held.append((part.column(0), _matrix(part)))
                 continue
@@ -247,18 +251,18 @@ class _Block:
         self, parts: Sequence[tuple[pa.Array, _search.Matrix]], k: int, approximate: bool
     ) -> None:
         ids = pa.concat_arrays([ids for ids, _ in parts])
-        order = _arrow.to_numpy(pc.sort_indices(ids))
+        order = arrow.to_numpy(pc.sort_indices(ids))
         self._ids, self._k = ids.take(order), min(k, len(ids))
         self._matrix = np.concatenate([matrix for _, matrix in parts])[order]
         self._index = _search.Approximate(self._matrix, self._k) if approximate else None
 
     def answer(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        seen = _search.Seen(np.zeros(0, np.int64), np.zeros(0, np.int64))
+        seen = _search.ExcludedPairs(np.zeros(0, np.int64), np.zeros(0, np.int64))
         if batch.num_columns > 2:
             histories = batch.column(2)
-            places = _arrow.to_numpy(pc.index_in(histories.flatten(), self._ids).fill_null(-1))
-            rows = np.repeat(np.arange(len(batch)), _arrow.lengths(histories))
-            seen = _search.Seen(rows[places >= 0], places[places >= 0].astype(np.int64))
+            places = arrow.to_numpy(pc.index_in(histories.flatten(), self._ids).fill_null(-1))
+            rows = np.repeat(np.arange(len(batch)), arrow.lengths(histories))
+            seen = _search.ExcludedPairs(rows[places >= 0], places[places >= 0].astype(np.int64))
         if self._index is None:
             keys = _search.exact(_matrix(batch), self._matrix, self._k, seen)
         else:

@@ -1,4 +1,4 @@
-"""Driver, and workers for `layer()`: ids numbered by how often they occur."""
+"""Driver, and any process for `layer()`: ids numbered by how often they occur."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from sparktf import _spark, _storage
 from sparktf._checks import whole_number
+from sparktf._platform import arrow, dataframes, folders, sessions, storage
 from sparktf.errors import DataError
-from sparktf.io import _arrow, _cache, _columns, _parquet
+from sparktf.io._parquet import open_file, to_parquet_bytes, unreadable
+from sparktf.io._schema import require_columns
 
 VERSION = 1
 _MANIFEST = "sparktf-vocabulary.json"
@@ -58,22 +59,22 @@ class Vocabulary:
             if isinstance(self._rows, str):
                 table = _read(self._rows)
             else:
-                table = _spark.to_table(self._rows)
+                table = dataframes.to_table(self._rows)
             self._collected = table.sort_by("index").combine_chunks()
         return self._collected
 
     def _frame(self, spark: SparkSession) -> DataFrame:
         if isinstance(self._rows, str):
-            if _spark.on_one_host(spark) or not _storage.is_local(self._rows):
-                return spark.read.parquet(_spark.literal_path(self._rows))
+            if sessions.on_one_host(spark) or not storage.is_local(self._rows):
+                return spark.read.parquet(dataframes.literal_path(self._rows))
         elif not isinstance(self._rows, pa.Table):
             return self._rows
-        return _spark.from_table(spark, self._table())
+        return dataframes.from_table(spark, self._table())
 
     @property
     def counts(self) -> NDArray[np.int64]:
         """Rows by index, the unknown ones at 0. Divide by the sum for sampling probabilities."""
-        return np.append(self._facts.unknown_count, _arrow.to_numpy(self._table()["count"]))
+        return np.append(self._facts.unknown_count, arrow.to_numpy(self._table()["count"]))
 
     @property
     def unknown(self) -> str | int:
@@ -93,7 +94,7 @@ class Vocabulary:
             import tensorflow as tf
 
             keras = tf.keras
-        values = _arrow.to_numpy(self._table()["value"])
+        values = arrow.to_numpy(self._table()["value"])
         if self._facts.type == "string":
             lookup = keras.layers.StringLookup
         else:
@@ -120,30 +121,31 @@ class Vocabulary:
             raise DataError(f"There is a column {output!r} already. Pass another name as output.")
         left, right = (f"sparktf_{uuid.uuid4().hex}" for _ in range(2))
         pairs = self._frame(df.sparkSession).select(key, wanted).toDF(left, right)
-        joined = df.join(pairs, _spark.column(column).cast(found) == F.col(left), "left")
+        joined = df.join(pairs, dataframes.column(column).cast(found) == F.col(left), "left")
         return joined.withColumn(output, F.coalesce(right, F.lit(absent))).drop(left, right)
 
-    def save(self, path: _storage.PathLike) -> None:
+    def save(self, path: storage.PathLike) -> None:
         """Write to a folder that is new or empty. docs/formats.md describes its contents."""
-        url = _storage.absolute(path)
-        if _storage.list_files(url):
+        url = storage.absolute(path)
+        if storage.list_files(url):
             raise FileExistsError(f"{url} is not empty. Save the vocabulary to a new folder.")
-        spark = _spark.existing_session()
-        if spark is None or (_storage.is_local(url) and not _spark.on_one_host(spark)):
+        spark = sessions.existing_session()
+        if spark is None or (storage.is_local(url) and not sessions.on_one_host(spark)):
             # Executors may not share this disk.
-            _storage.write_bytes(f"{url}/ids/part-0.parquet", _parquet.to_bytes(self._table()))
+            storage.write_bytes(f"{url}/ids/part-0.parquet", to_parquet_bytes(self._table()))
         else:
             self._frame(spark).write.parquet(f"{url}/ids")
         manifest = json.dumps({"version": VERSION, **asdict(self._facts)})
-        _storage.write_bytes(f"{url}/{_MANIFEST}", manifest.encode())
+        storage.write_bytes(f"{url}/{_MANIFEST}", manifest.encode())
 
     @classmethod
-    def load(cls, path: _storage.PathLike) -> Vocabulary:
-        url = _storage.absolute(path)
-        if not _storage.exists(f"{url}/{_MANIFEST}"):
+    def load(cls, path: storage.PathLike) -> Vocabulary:
+        """Open a folder that `save` wrote."""
+        url = storage.absolute(path)
+        if not storage.exists(f"{url}/{_MANIFEST}"):
             raise DataError(f"{url} has no {_MANIFEST}: it is no vocabulary, or was not finished.")
         try:
-            found = json.loads(_storage.read_bytes(f"{url}/{_MANIFEST}"))
+            found = json.loads(storage.read_bytes(f"{url}/{_MANIFEST}"))
             version = int(found["version"])
             if version <= VERSION:
                 facts = _Facts(found["type"], int(found["size"]), int(found["unknown_count"]))
@@ -166,11 +168,11 @@ class Vocabulary:
 
 def _files(url: str) -> list[Any]:
     opened = []
-    for name in _storage.list_data_files(url):
+    for name in storage.list_data_files(url):
         try:
-            opened.append(_parquet.open_file(f"{url}/{name}"))
+            opened.append(open_file(f"{url}/{name}"))
         except (OSError, pa.ArrowException) as error:
-            raise _parquet.unreadable(f"{url}/{name}", error) from None
+            raise unreadable(f"{url}/{name}", error) from None
     return opened
 
 
@@ -182,8 +184,8 @@ def _read(url: str) -> pa.Table:
 
 
 def _id_type(df: DataFrame, column: str) -> str:
-    _spark.require_dataframe("df", df)
-    _columns.require_columns([column], df.columns)
+    dataframes.require_dataframe("df", df)
+    require_columns([column], df.columns)
     kind = df.schema[column].dataType
     if isinstance(kind, (T.StringType, T.CharType, T.VarcharType)):
         return "string"
@@ -207,7 +209,7 @@ def build_vocabulary(
     kind = _id_type(df, column)
     min_count = whole_number("min_count", min_count)
     room = None if max_size is None else whole_number("max_size", max_size, minimum=2) - 1
-    counted = df.groupBy(_spark.column(column).cast(kind).alias("value")).count()
+    counted = df.groupBy(dataframes.column(column).cast(kind).alias("value")).count()
     known = F.col("value").isNotNull() & (F.col("count") >= min_count)
     ordered = counted.orderBy(F.desc(known), F.desc("count"), "value")
     # A window would number all ids in one task. This is the partition, and the place within it.
@@ -230,8 +232,8 @@ def build_vocabulary(
 def _freeze(df: DataFrame) -> DataFrame:
     """The rows as they are now. Spark's cache would compute them anew from a changed source."""
     spark = df.sparkSession
-    if not _spark.on_one_host(spark) and not _cache.configured_folder(spark):
-        return _spark.local_checkpoint(df)
-    with _cache.new_folder(spark, _cache.parent_folder(spark, None)) as url:
+    if not sessions.on_one_host(spark) and not folders.configured_folder(spark):
+        return dataframes.local_checkpoint(df)
+    with folders.new_folder(spark, folders.parent_folder(spark, None)) as url:
         df.write.parquet(f"{url}/data")
-    return spark.read.schema(df.schema).parquet(_spark.literal_path(f"{url}/data"))
+    return spark.read.schema(df.schema).parquet(dataframes.literal_path(f"{url}/data"))

@@ -2,17 +2,19 @@
 
 from typing import TYPE_CHECKING
 
-from sparktf import _lazy
+import lazy_loader
 
 if TYPE_CHECKING:
-    from sparktf.runner._gpus import gpu_discovery_script
-    from sparktf.runner._runners import MirroredStrategyRunner, ParameterServerRunner
+    from sparktf.runner._driver import (
+        MirroredStrategyRunner,
+        ParameterServerRunner,
+        gpu_discovery_script,
+    )
 else:
-    __getattr__, __dir__ = _lazy.exports(
+    __getattr__, __dir__, _ = lazy_loader.attach(
         __name__,
-        {
-            "_gpus": "gpu_discovery_script",
-            "_runners": "MirroredStrategyRunner ParameterServerRunner",
+        submod_attrs={
+            "_driver": ["MirroredStrategyRunner", "ParameterServerRunner", "gpu_discovery_script"]
         },
     )
 

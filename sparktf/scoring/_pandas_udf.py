@@ -14,12 +14,10 @@ from pyspark.sql import functions as F
 from pyspark.sql.pandas.functions import pandas_udf
 from pyspark.sql.pandas.types import from_arrow_type
 
-from sparktf import _spark
+from sparktf._platform import arrow, dataframes, sessions
 from sparktf.errors import DataError
-from sparktf.io import _arrow
-from sparktf.scoring import _feeding
-from sparktf.scoring._feeding import Feed
-from sparktf.scoring._predictor import Predictor
+from sparktf.scoring._executor import Predictor
+from sparktf.scoring._serving import Feed, feeds_by_position
 
 _EXACT, _ZONE = "sparktf_exact", "sparktf_zone"
 _VECTOR = {  # how an ML vector may arrive
@@ -44,10 +42,10 @@ def predict_udf(
     or with one struct of them, or with scalar columns that together make one vector input. The
     arguments are those of `score`.
     """
-    from sparktf.scoring import _export
+    from sparktf.scoring._driver import to_servable
 
-    servable = _export.servable(model, signature, custom_objects, safe_mode)
-    predictor = Predictor(_spark.session(), servable, batch_size)
+    servable = to_servable(model, signature, custom_objects, safe_mode)
+    predictor = Predictor(sessions.session(), servable, batch_size)
 
     def predict(*columns):  # type: ignore[no-untyped-def]  # Spark reads hints as the UDF's kind
         return _predict(predictor, columns)
@@ -58,12 +56,12 @@ def predict_udf(
     @functools.wraps(udf)
     def call(*columns: Any) -> Column:
         given = [F.col(column) if isinstance(column, str) else column for column in columns]
-        feeds = _feeding.by_position(predictor.model, len(given))
+        feeds = feeds_by_position(predictor.model, len(given))
         exact = {at for feed in feeds if _takes_integers(feed) for at in feed.columns}
         arrays = {f.columns[0] for f in feeds if f.input.dims and len(f.columns) == 1}
         are_names = all(isinstance(column, str) and column.isidentifier() for column in columns)
         if arrays and are_names and not exact:
-            given = [_spark.by_row(c) if at in arrays else c for at, c in enumerate(given)]
+            given = [dataframes.by_row(c) if at in arrays else c for at, c in enumerate(given)]
             # Under the cast, this is only the name that Spark would have given the column.
             result = udf(*given).alias(f"predict({', '.join(columns)})").cast(kind)
         else:
@@ -89,7 +87,7 @@ def _exact(column: Column) -> Column:
 
 
 def _predict(predictor: Predictor, columns: Sequence[Any]) -> Any:
-    feeds = _feeding.by_position(predictor.model, len(columns))
+    feeds = feeds_by_position(predictor.model, len(columns))
     maps = {at for feed in feeds if feed.fields in (("keys",), ("values",)) for at in feed.columns}
     arrays = [_to_arrow(column, at in maps) for at, column in enumerate(columns)]
     for feed in feeds:
@@ -118,13 +116,13 @@ def _to_arrow(column: Any, is_map: bool = False) -> pa.Array:
         rows = column.to_numpy()
         values = np.concatenate(rows)  # several times faster than Arrow's conversion
         if not _has_nan(values):
-            edges = _arrow.offsets(np.fromiter(map(len, rows), np.int64, len(rows)))
+            edges = arrow.offsets(np.fromiter(map(len, rows), np.int64, len(rows)))
             return pa.LargeListArray.from_arrays(edges, values)
     elif hasattr(first, "toArray"):
         column = column.map(lambda vector: vector.toArray(), na_action="ignore")
     elif is_map and isinstance(first, dict):
         column = column.map(lambda m: {"keys": [*m], "values": [*m.values()]}, na_action="ignore")
-    array = _arrow.plain(pa.array(column, from_pandas=True))
+    array = arrow.plain(pa.array(column, from_pandas=True))
     if "timestamp" in str(array.type):
         raise DataError(_TIMESTAMPS)
     return array
@@ -134,7 +132,7 @@ _TIMESTAMPS = "pandas has dropped this timestamp's zone. Pass unix_micros(column
 
 
 def _from_exact(frame: Any) -> pa.Array:
-    wrapped = _arrow.plain(pa.array(frame[_EXACT], from_pandas=True))
+    wrapped = arrow.plain(pa.array(frame[_EXACT], from_pandas=True))
     if wrapped.null_count == len(wrapped):
         return pa.nulls(len(wrapped))
     values, zone = wrapped.flatten(), frame[_ZONE].iloc[0]
@@ -143,20 +141,20 @@ def _from_exact(frame: Any) -> pa.Array:
             values = pa.array(values.to_pandas().dt.tz_localize(zone))
         except Exception:  # an array of them, or an hour that occurs twice
             raise DataError(_TIMESTAMPS) from None
-    missing = _arrow.to_numpy(wrapped.is_null())
+    missing = arrow.to_numpy(wrapped.is_null())
     return values.take(pa.array(np.cumsum(~missing) - 1, mask=missing))
 
 
 def _require_unrounded(array: pa.Array, fields: Sequence[str]) -> None:
     rest = list(fields)
     while pa.types.is_nested(array.type):
-        if _arrow.is_sequence(array.type):
-            array = _arrow.as_list(array).flatten()
+        if arrow.is_sequence(array.type):
+            array = arrow.as_list(array).flatten()
         elif rest and array.type.get_field_index(rest[0]) >= 0:
             array = array.field(rest.pop(0))
         else:
             return
-    if pa.types.is_floating(array.type) and (np.abs(_arrow.to_numpy(array)) >= 2.0**53).any():
+    if pa.types.is_floating(array.type) and (np.abs(arrow.to_numpy(array)) >= 2.0**53).any():
         raise DataError(
             "pandas has rounded ids above 2^53, because their column has a null. In SQL and in "
             "structs, pass coalesce(id, 0). Or use sparktf.score(), which is exact."
@@ -170,7 +168,7 @@ def _to_pandas(array: pa.Array) -> Any:
     # Spark converts Python's floats faster than NumPy's, but takes their NaN for a null. Lists
     # would lose the gain, by making the garbage collector go over TensorFlow's objects more often.
     is_floats = pa.types.is_list(array.type) and pa.types.is_floating(array.type.value_type)
-    if is_floats and not _has_nan(_arrow.to_numpy(array.flatten())):
+    if is_floats and not _has_nan(arrow.to_numpy(array.flatten())):
         return rows.map(lambda row: tuple(row.tolist()), na_action="ignore")
     return rows
 

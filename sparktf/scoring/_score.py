@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,16 +12,14 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_type
 
-from sparktf import _shipping, _spark
+from sparktf._platform import dataframes
 from sparktf.errors import DataError
-from sparktf.io import _arrow, _columns
-from sparktf.scoring import _feeding
-from sparktf.scoring._feeding import Feed, Selection
-from sparktf.scoring._predictor import Predictor
-from sparktf.scoring._servable import Servable
+from sparktf.io._schema import require_columns, require_fill
+from sparktf.scoring._driver import sample_of, schema_of, servable_for
+from sparktf.scoring._executor import Predictor
+from sparktf.scoring._serving import Feed, Selection, Servable, feeds_by_name, leaf_of
 
 _DEFAULT_OUTPUT = "prediction"
-_SAMPLE_ROWS = 32
 
 
 def score(
@@ -54,20 +51,20 @@ def score(
         check_shapes: Read a few rows now, so that arrays of the wrong length fail here. Turn it
             off where even a few rows of `df` are costly to compute.
     """
-    _spark.require_dataframe("df", df)
+    dataframes.require_dataframe("df", df)
     servable = servable_for(
         df, model, inputs, signature=signature, custom_objects=custom_objects, safe_mode=safe_mode
     )
-    names, feeds = _feeding.by_name(servable, inputs, df.columns)
-    _columns.require_columns(fill or {}, df.columns)
+    names, feeds = feeds_by_name(servable, inputs, df.columns)
+    require_columns(fill or {}, df.columns)
     added = _output_columns(servable, output, df.columns)
-    types = _schema(df, names).types
-    leaves = [[_feeding.leaf_of(f, names[at], types[at]) for at in f.columns] for f in feeds]
+    types = schema_of(df, names).types
+    leaves = [[leaf_of(f, names[at], types[at]) for at in f.columns] for f in feeds]
     for name, kind in zip(names, types, strict=True):
-        _columns.require_fill(name, kind, (fill or {}).get(name))
+        require_fill(name, kind, (fill or {}).get(name))
     predictor = Predictor(df.sparkSession, servable, batch_size, fill)
     if check_shapes and any(any(group[0].dims) for group in leaves):
-        _check_shapes(predictor, feeds, names, leaves, _sample(df, names))
+        _check_shapes(predictor, feeds, names, leaves, sample_of(df, names))
 
     def predict(*columns: pa.Array) -> pa.Array:
         return predictor(feeds, names, columns, strict=True)
@@ -76,30 +73,6 @@ def score(
     scored = _with_column(df, result, predict, names, from_arrow_type(servable.result_type))
     parts = [(F.col(result)[key] if key else F.col(result)).alias(c) for key, c in added.items()]
     return scored.select("*", *parts).drop(result)
-
-
-def servable_for(df: DataFrame, model: Any, inputs: Selection, **loading: Any) -> Servable:
-    from sparktf.scoring import _export, _undeclared
-
-    schema, sample = functools.partial(_schema, df), functools.partial(_sample, df)
-    from_columns = functools.partial(_undeclared.specs, schema, sample, df.columns, inputs)
-    return _export.servable(model, from_columns=from_columns, **loading)
-
-
-def _schema(df: DataFrame, names: Sequence[str]) -> pa.Schema:
-    selected = T.StructType([df.schema[name] for name in names])
-    _columns.require_supported(selected)
-    return _spark.arrow_schema(selected)
-
-
-def _sample(df: DataFrame, names: Sequence[str]) -> list[pa.Array]:
-    if df.isStreaming:
-        return []
-    _shipping.prepare(df.sparkSession)
-    # One partition is read lazily, and only as far as the limit.
-    rows = _spark.by_position(df.select(*map(_spark.column, names))).coalesce(1).limit(_SAMPLE_ROWS)
-    found = [batch for batches in _spark.collect(rows, list) for batch in batches]
-    return list(map(_arrow.plain, pa.Table.from_batches(found).columns)) if found else []
 
 
 def _check_shapes(
@@ -140,10 +113,10 @@ def _output_columns(
 def _with_column(
     df: DataFrame, name: str, predict: Callable[..., pa.Array], names: Sequence[str], kind: Any
 ) -> DataFrame:
-    arrow_udf = _spark.arrow_udf()
+    arrow_udf = dataframes.arrow_udf()
     if arrow_udf is not None:  # only the model's columns cross into Python
         udf = arrow_udf(predict, kind)
-        return _spark.as_rows(df).withColumn(name, udf(*map(_spark.column, names)))
+        return dataframes.as_rows(df).withColumn(name, udf(*map(dataframes.column, names)))
     positions = [df.columns.index(column) for column in names]
 
     def append(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -152,4 +125,4 @@ def _with_column(
             yield pa.RecordBatch.from_arrays([*batch.columns, result], [*batch.schema.names, name])
 
     schema = T.StructType([*df.schema.fields, T.StructField(name, kind)])
-    return _spark.by_position(df).mapInArrow(append, schema)
+    return dataframes.by_position(df).mapInArrow(append, schema)

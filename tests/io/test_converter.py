@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from sparktf import DataError, make_spark_converter
-from sparktf.io import _parquet
+from sparktf.io._parquet import _source
 from tests.io.rows import columns
 
 
@@ -81,8 +81,8 @@ def test_element_forms(spark):
 def test_handle_is_small_and_workers_open_only_their_files(tmp_path, monkeypatch):
     handle = pickle.dumps(write_ids(tmp_path, [10] * 400))
     assert len(handle) < 10_000
-    opened, real = set(), _parquet.open_file
-    monkeypatch.setattr(_parquet, "open_file", lambda u, *a, **k: opened.add(u) or real(u, *a, **k))
+    opened, real = set(), _source.open_file
+    monkeypatch.setattr(_source, "open_file", lambda u, *a, **k: opened.add(u) or real(u, *a, **k))
     assert len(columns(pickle.loads(handle).dataset(80, features="id", shard=(3, 8)))) == 500
     assert len(opened) == 50
 

@@ -1,6 +1,7 @@
 """A returned model computes what the trained one did, and can be trained on and saved."""
 
 import pickle
+import types
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import keras
@@ -9,14 +10,14 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from sparktf.models import _pickling
+from sparktf._models import _pickling
 
 pytestmark = pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras", "tf_keras"])
 X = np.random.RandomState(0).rand(6, 4).astype("float32")
 
 
 def copy(value):
-    return pickle.loads(_pickling.dumps(value))
+    return pickle.loads(_pickling.to_bytes(value))
 
 
 def images(k):
@@ -114,7 +115,7 @@ def test_lookups_need_no_file(k, tmp_path):
     model = k.Model(
         given, {"adapted": adapted(given), "file": from_file(given), "text": text(given)}
     )
-    data, words = _pickling.dumps(model), tf.constant([["a"], ["b"], ["c"]])
+    data, words = _pickling.to_bytes(model), tf.constant([["a"], ["b"], ["c"]])
     (tmp_path / "words").unlink()
     other = pickle.loads(data)
 
@@ -145,3 +146,32 @@ def test_a_model_is_itself_in_other_threads_while_it_is_copied(k, monkeypatch):
     for found in (first(X), others[0].result(), others[1].result()(X)):
         np.testing.assert_allclose(found, want, atol=1e-6)
     assert model.layers[0].activation is tripled
+
+
+def takes_an_object(k):
+    class Shift(k.layers.Layer):
+        def __init__(self, settings):
+            super().__init__()
+            self.amount = settings.amount
+
+        def call(self, x):
+            return x + self.amount
+
+    return Shift(types.SimpleNamespace(amount=2.0))
+
+
+def uses_a_global(k):
+    """As in a script or a notebook, whose globals another process does not have."""
+    function = eval("lambda x: x + X[0]", {"X": X, "__name__": "__main__"})
+    return k.layers.Lambda(function, output_shape=(4,))
+
+
+@pytest.mark.parametrize("build", [takes_an_object, uses_a_global])
+def test_what_the_format_of_keras_cannot_carry(k, build, tmp_path):
+    """If a later Keras can, the code that does it here may go."""
+    layer, path = build(k), str(tmp_path / "m.keras")
+    model = k.Sequential([k.Input([4]), layer])
+    np.testing.assert_array_equal(copy(model)(X), model(X))
+    with pytest.raises(Exception, match="get_config|'X' is not defined|[Ss]erializ"):
+        model.save(path)
+        k.models.load_model(path, {type(layer).__name__: type(layer)}, safe_mode=False)(X)

@@ -25,7 +25,7 @@ def by_sorting(queries, candidates, k, pairs=()):
 
 
 def seen(pairs):
-    return _search.Seen(*np.array(sorted(pairs), np.int64).reshape(-1, 2).T)
+    return _search.ExcludedPairs(*np.array(sorted(pairs), np.int64).reshape(-1, 2).T)
 
 
 def listed(keys):

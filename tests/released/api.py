@@ -54,7 +54,8 @@ def _flags(parser, command):
 
 
 def current():
-    found = _flags(importlib.import_module("sparktf.cli")._parser(), "$ sparktf")
+    command = inspect.getmodule(importlib.import_module("sparktf.cli").main)
+    found = _flags(command._parser(), "$ sparktf")
     for package in (importlib.import_module(f"sparktf{name}") for name in PACKAGES):
         for name in package.__all__:
             found.update(entries(f"{package.__name__}.{name}", getattr(package, name)))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import sparktf
-from sparktf.runner import _tensorboard
+from sparktf.runner._driver import _tensorboard
 from tests.runner import resumable
 
 

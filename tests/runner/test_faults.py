@@ -16,7 +16,8 @@ import psutil
 import pytest
 
 import sparktf
-from sparktf.runner import _interrupt
+from sparktf._platform import storage
+from sparktf.runner._driver import _interrupt
 from tests.runner import resumable
 from tests.sessions import session
 
@@ -79,7 +80,7 @@ def test_a_run_survives_every_kind_of_loss_with_the_same_weights(spark, tmp_path
                 Path(url.removeprefix("file://")).write_bytes(data[: len(data) // 2])
                 resumable.die()
 
-            sparktf._storage.write_bytes = half
+            storage.write_bytes = half
         elif where == (4, 1, 32):
             resumable.die(signal.SIGSTOP)
 

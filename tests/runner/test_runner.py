@@ -12,6 +12,7 @@ import pytest
 from pyspark import BarrierTaskContext
 
 import sparktf
+from sparktf.runner._task._environment import host_cores
 from tests.sessions import session
 
 Runner = sparktf.MirroredStrategyRunner
@@ -74,7 +75,7 @@ def test_a_distributor_program_with_dataframes_and_a_model_of_its_own(
     assert found["context"] == sparktf.WorkerContext(0, 2, "worker", True, 0) and found["when"] == [
         7
     ]
-    assert found["threads"] == max(1, sparktf.runner._environment.host_cores() // 2)
+    assert found["threads"] == max(1, host_cores() // 2)
     epochs = [
         [a + b for a, b in zip(*parts, strict=True)] for parts in zip(*found["read"], strict=True)
     ]

@@ -12,7 +12,8 @@ from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions as F
 
 import sparktf
-from sparktf.scoring import _cache
+from sparktf._platform import jobs
+from sparktf.scoring._executor import _cache
 from tests.sessions import session
 
 both = pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras", "tf_keras"])
@@ -240,16 +241,16 @@ def test_a_udf_keeps_its_version_and_each_process_loads_it_once(spark, tmp_path)
     first, second, df = counter(0), counter(100), spark.range(0, 16, 1, 16)
     shutil.rmtree(tmp_path)
     calls = [row[0] for row in df.select(first("id")).collect()]
-    workers = dict(sparktf._spark.collect(df, share))
+    workers = dict(jobs.collect(df, share))
     assert max(calls) <= 16 and 1 <= calls.count(1) <= len(workers) < 16
     assert set(workers.values()) == {1}
     assert df.limit(1).select(second("id")).collect()[0][0] > 100
 
 
 def test_the_cache_drops_the_model_used_least_recently(tmp_path):
-    from sparktf.scoring import _export
+    from sparktf.scoring._driver import _export
 
-    model = _export.servable(export(tmp_path, lambda x: x, tf.TensorSpec([None])))
+    model = _export.to_servable(export(tmp_path, lambda x: x, tf.TensorSpec([None])))
     loaded = []
     for digest in "abcdaeab":
         _cache.endpoint(digest, model.endpoint, lambda d=digest: loaded.append(d) or model.archive)
@@ -270,9 +271,9 @@ def test_structured_streaming(spark, rows, tmp_path):
 
 
 def test_mistakes_fail_on_the_driver_with_expected_and_found(rows):
-    from sparktf.scoring import _export
+    from sparktf.scoring._driver import _export
 
-    model = _export.servable(mlp(keras))
+    model = _export.to_servable(mlp(keras))
     df = rows.withColumns({"short": F.slice("x", 1, 3), "text": F.lit("a")})
     expected = r"expects 'x' \(float32, shape \(None, 4\)\), and found "
     for options, message in [

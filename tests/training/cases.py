@@ -1,6 +1,7 @@
 """Ordinary Keras programs. Each runs unchanged in one plain process and under the runner."""
 
 import csv
+import gc
 import os
 import pickle
 import sys
@@ -211,7 +212,7 @@ def a_step_never_copies_a_table(k, env):
 @case
 def a_model_of_several_buckets(k, env):
     if env.rank is not None:
-        from sparktf.training.step import _exchanges
+        from sparktf._training.step import _exchanges
 
         assert _exchanges.BUCKET_BYTES < 2 * 4 * 2100**2
     wide = [k.layers.Dense(2100, "tanh") for _ in range(3)]
@@ -440,6 +441,7 @@ class Environment:
 
 
 def run_all(env, flavours, programs):
+    gc.set_threshold(50_000)  # tracing makes many objects that live on
     found = {}
     for flavour in flavours:
         for program in programs:
@@ -452,4 +454,5 @@ def run_all(env, flavours, programs):
 
 
 if __name__ == "__main__":
+    gc.freeze()
     run_all(*pickle.load(sys.stdin.buffer))

@@ -3,9 +3,11 @@
 import functools
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 from unittest import mock
 
@@ -56,6 +58,16 @@ def load(root, rank):
 
 @functools.cache
 def plain(flavour, workers, programs):
+    """One run of CI may keep these for its later invocations of pytest."""
+    name = f"{flavour}-{workers}-{zlib.crc32(pickle.dumps(programs))}"
+    kept = Path(os.environ.get("SPARKTF_PLAIN_RESULTS", _scratch.name), name)
+    if not kept.exists():
+        kept.parent.mkdir(exist_ok=True)
+        shutil.move(Path(_run_plain(flavour, workers, programs), "None.pickle"), kept)
+    return pickle.loads(kept.read_bytes())
+
+
+def _run_plain(flavour, workers, programs):
     root = new_root()
     request = pickle.dumps((cases.Environment(root, tables(), workers), [flavour], programs))
     command = [sys.executable, "-m", "tests.training.cases"]
@@ -63,7 +75,7 @@ def plain(flavour, workers, programs):
         subprocess.run(
             command, input=request, check=True, timeout=600, cwd=Path(__file__).parents[2]
         )
-    return load(root, None)
+    return root
 
 
 @functools.cache

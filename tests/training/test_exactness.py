@@ -11,12 +11,11 @@ import sparktf
 from tests.sessions import session
 from tests.training import cases, comparing
 from tests.training.comparing import FLAVOURS, assert_same, compare, distributed, name_of, plain
+from tests.training.loop import cases as loop_cases
 
 pytestmark = pytest.mark.timeout(900)
-ALL = comparing.chosen(cases.CASES.values())
+ALL = comparing.chosen([*cases.CASES.values(), *loop_cases.CASES])
 READ_TABLES = tuple(c for c in ALL if name_of(c).startswith(("converter", "custom_loop")))
-FEW = (cases.metrics_and_validation, cases.masked_sequences, cases.synchronized_batch_norm)
-FEW += (cases.custom_loop, cases.global_clipnorm_accumulation_and_ema)
 # Under parameter servers a loop of one's own needs a ClusterCoordinator, and a worker is a few
 # steps ahead of the callback that stops it.
 ON_SERVERS = tuple(c for c in ALL if c not in (cases.custom_loop, cases.stopping_between_batches))
@@ -72,15 +71,8 @@ def test_one_good_export_from_all_ranks(flavour):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ALL, ids=name_of)
 @pytest.mark.parametrize("flavour", FLAVOURS)
-def test_three_workers(flavour, case):
-    check(flavour, (1, 1, 1), ALL, case)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("case", FEW, ids=name_of)
-@pytest.mark.parametrize("flavour", FLAVOURS)
-def test_several_replicas_in_a_worker_unevenly(flavour, case):
-    check(flavour, (2, 1), FEW, case)
+def test_three_workers_with_uneven_numbers_of_replicas(flavour, case):
+    check(flavour, (2, 1, 1), ALL, case)
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ def case(function):
     def watched(k, env):
         if env.rank is None:
             return {**function(k, env), "only among workers": []}
-        from sparktf.training.step import _costs, _exchanges, _program
+        from sparktf._training.step import _costs, _exchanges, _program
 
         with mock.patch.object(_program, "_warn_if_slow") as built:
             found = function(k, env)

@@ -11,7 +11,7 @@ import tempfile
 import numpy as np
 import tensorflow as tf
 
-from sparktf.training._tensorflow import outside_strategy
+from sparktf._compat._scopes import outside_strategy
 from tests.training.cases import imported_graph
 
 raw = tf.raw_ops

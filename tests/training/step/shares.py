@@ -5,6 +5,7 @@ TensorFlow fixes its devices when it starts, so the tests call this in a process
 
 import copy
 import functools
+import gc
 import itertools
 import os
 import pickle
@@ -16,8 +17,8 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from sparktf.training import _batches, _lookups, _tensorflow
-from sparktf.training.step import _components, _costs, _layout, _tracing
+from sparktf._training.step import _components, _costs, _layout, _tracing, patch_tracing
+from sparktf._training.strategy import _batches, _devices, patch_tensorflow
 
 
 def in_own_process(function, *arguments):
@@ -45,14 +46,14 @@ def strategy(count):
 
 @functools.cache
 def install():
-    _tensorflow.install()
-    _lookups.install()
+    patch_tensorflow()
+    patch_tracing()
 
 
 def spec_of(batch, rows=None):
     """With `rows` for the batch's size, which None leaves open."""
     spec = tf.nest.map_structure(tf.type_spec_from_value, batch)
-    return _batches.scaled(spec, rows and 1)
+    return _batches.scaled_spec(spec, rows and 1)
 
 
 class Shared:
@@ -61,23 +62,22 @@ class Shared:
     def __init__(self, function, spec, count):
         install()
         with strategy(count).scope():
-            self.step = _tracing.Step(
-                function, spec, _tensorflow.group_of(strategy(count)), "t", True
-            )
+            self.step = _tracing.Step(function, spec, _devices.group_of(strategy(count)), "t", True)
             self.step.trace()
-        self.columns = _layout.Columns(_components.specs(spec))
+        self.columns = _layout.Columns(_components.component_specs(spec))
 
     def on(self, count):
         """The same trace, for another number of replicas."""
         other = copy.copy(self)
         other.step = copy.copy(self.step)
-        other.step._group, other.step._program = _tensorflow.group_of(strategy(count)), None
+        other.step._group, other.step._program = _devices.group_of(strategy(count)), None
         return other
 
     def __call__(self, batch, counts):
         edges = np.cumsum([0, *counts])
         parts = [
-            _components.of(_batches.take_rows(batch, *edge)) for edge in itertools.pairwise(edges)
+            _components.components_of(_batches.take_rows(batch, *edge))
+            for edge in itertools.pairwise(edges)
         ]
         rows = [
             self.columns.announce(int(n), 0, part) for n, part in zip(counts, parts, strict=True)
@@ -130,6 +130,8 @@ def assert_equal(found, want):
 
 
 if __name__ == "__main__":
+    gc.freeze()
+    gc.set_threshold(50_000)
     make_devices()
     called, given = pickle.load(sys.stdin.buffer)
     Path(sys.argv[1]).write_bytes(pickle.dumps(called(*given)))

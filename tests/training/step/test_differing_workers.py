@@ -169,7 +169,7 @@ EXACT = [
 @functools.cache
 def failures(exact):
     def run():
-        from sparktf.training.step import _program
+        from sparktf._training.step import _program
 
         found, rank = {}, sparktf.context().rank
         for flavour in ("keras", "tf_keras"):

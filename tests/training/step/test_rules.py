@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from sparktf.training.step import _by_axes, _exact
+from sparktf._training.step import _by_axes, _exact
 from tests.training.step import rule_cases, shares
 from tests.training.step.rule_cases import ANY_AXIS, ROW_WISE, WEIGHT
 

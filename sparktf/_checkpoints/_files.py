@@ -1,0 +1,153 @@
+"""Driver and child process: the files in a `checkpoint_dir`, as docs/formats.md describes them."""
+
+from __future__ import annotations
+
+import enum
+import io
+import json
+import re
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparktf._platform import storage
+from sparktf.errors import ClusterError, SparkTFError
+
+VERSION = 1
+KEEP = 3
+_RUN = "sparktf-run.json"
+_NAME = re.compile(r"fit-(\d+)-step-(\d+)-(batch|epoch|final)\.npz")
+
+
+class Point(enum.IntEnum):
+    """When a checkpoint was taken. At the same step, a later point is the newer one."""
+
+    BATCH = 0
+    EPOCH = 1
+    FINAL = 2
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    id: str
+    seed: int
+    finished: bool = False
+    version: int = VERSION
+
+
+@dataclass(frozen=True, order=True)
+class Entry:
+    """One checkpoint: of which call of `fit`, after how many steps, and at what point."""
+
+    fit: int
+    step: int
+    point: Point
+
+    @property
+    def name(self) -> str:
+        return f"fit-{self.fit:04d}-step-{self.step:010d}-{self.point.name.lower()}.npz"
+
+
+class Unreadable(SparkTFError):
+    """Half-written, damaged, or removed since it was listed."""
+
+
+def _require_version(found: Mapping[str, Any], url: str) -> None:
+    if found["version"] > VERSION:
+        raise ClusterError(
+            f"{url} has format version {found['version']}, and this sparktf reads up to {VERSION}. "
+            "Upgrade sparktf."
+        )
+
+
+def _read_run(url: str) -> RunRecord:
+    try:
+        found = json.loads(storage.read_bytes(f"{url}/{_RUN}"))
+        _require_version(found, url)
+        return RunRecord(str(found["id"]), int(found["seed"]), bool(found["finished"]))
+    except (ValueError, KeyError, TypeError, OverflowError):
+        raise ClusterError(
+            f"{url}/{_RUN} is damaged. Restore it, or pass a new checkpoint_dir."
+        ) from None
+
+
+def _write_run(url: str, record: RunRecord) -> None:
+    try:
+        storage.write_bytes(f"{url}/{_RUN}", json.dumps(asdict(record)).encode())
+    except OSError as error:
+        raise ClusterError(f"Cannot write to checkpoint_dir {url}: {error}") from None
+
+
+def open_run(url: str, fresh: RunRecord) -> RunRecord:
+    """The unfinished run in this folder, or else `fresh`."""
+    has_checkpoints = bool(entries(url))
+    if storage.exists(f"{url}/{_RUN}"):
+        record = _read_run(url)
+        if not record.finished:
+            return record
+    if has_checkpoints:
+        raise ClusterError(
+            f"{url} holds the checkpoints of a finished run, which would be resumed or replaced.\n"
+            "To train again, pass a new checkpoint_dir or empty that folder."
+        )
+    _write_run(url, fresh)
+    return fresh
+
+
+def finish_run(url: str) -> None:
+    _write_run(url, replace(_read_run(url), finished=True))
+
+
+def entries(url: str) -> list[Entry]:
+    """Oldest first."""
+    matches = filter(None, map(_NAME.fullmatch, storage.list_files(url)))
+    return sorted(Entry(int(m[1]), int(m[2]), Point[m[3].upper()]) for m in matches)
+
+
+def write(
+    url: str, entry: Entry, facts: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]
+) -> None:
+    buffer = io.BytesIO()
+    text = json.dumps({**facts, "version": VERSION}, default=lambda value: value.tolist())
+    members: dict[str, Any] = {"facts": np.frombuffer(text.encode(), np.uint8), **arrays}
+    np.savez(buffer, **members)
+    storage.write_bytes(f"{url}/{entry.name}", buffer.getbuffer())
+
+
+def read(url: str, entry: Entry) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+    try:
+        with np.load(io.BytesIO(storage.read_bytes(f"{url}/{entry.name}"))) as archive:
+            arrays = dict(archive)
+        facts = json.loads(arrays.pop("facts").tobytes())
+    except (
+        FileNotFoundError,
+        EOFError,
+        ValueError,
+        KeyError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        raise Unreadable(f"{url}/{entry.name} cannot be read ({error})") from None
+    _require_version(facts, f"{url}/{entry.name}")
+    return facts, arrays
+
+
+def surplus(found: Sequence[Entry], newest: Entry) -> list[Entry]:
+    """All but the last few, the last whole epoch, and the end of each earlier `fit`."""
+    own = [entry for entry in found if entry.fit == newest.fit and entry <= newest]
+    kept = own[-KEEP:] + [entry for entry in own if entry.point >= Point.EPOCH][-1:]
+    earlier = [entry for entry in found if entry.fit < newest.fit and entry.point != Point.FINAL]
+    return earlier + [entry for entry in own if entry not in kept]
+
+
+def prune(url: str, newest: Entry) -> None:
+    for entry in surplus(entries(url), newest):
+        storage.remove(f"{url}/{entry.name}")
+    for name in storage.list_files(url):  # left by a process that was killed while writing
+        if re.fullmatch(rf"\.{_NAME.pattern}\.[0-9a-f]{{32}}\.partial", name):
+            storage.remove(f"{url}/{name}")

@@ -1,0 +1,177 @@
+"""Child process: saving and resuming one call of `fit`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, astuple, dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparktf import _context
+from sparktf._checkpoints import _files, _variables
+from sparktf._checkpoints._variables import describe, refresh, require_same, restore
+from sparktf._compat import KerasFlavour, Model
+from sparktf.errors import SparkTFError
+
+# What EarlyStopping, ReduceLROnPlateau and ModelCheckpoint remember between epochs.
+_CALLBACK_STATE = ("wait", "best", "best_epoch", "stopped_epoch", "cooldown_counter")
+
+
+@dataclass
+class Progress:
+    epoch: int = 0  # whole epochs done
+    step: int = 0
+    step_in_epoch: int = 0
+    logs: dict[str, Any] = field(default_factory=dict)
+    stopped: bool = False
+    finished: bool = False
+
+
+class Resumable(Protocol):
+    """Steps that know their place in the data."""
+
+    #: The number and kind of workers. Others would read the rest of an epoch in another order.
+    layout: str
+
+    def position(self) -> dict[str, Any]: ...
+
+    def seek(self, position: dict[str, Any]) -> None: ...
+
+
+@dataclass(frozen=True)
+class CheckpointOptions:
+    url: str
+    every: int | None  # steps
+    run: str
+    fit: int = 0  # counts the calls of `fit` in a run
+
+
+class Checkpoints:
+    def __init__(
+        self,
+        options: CheckpointOptions,
+        keras: KerasFlavour,
+        model: Model,
+        steps: Resumable,
+        callbacks: Sequence[object],
+    ) -> None:
+        self._url, self._every, self._run, self._fit = astuple(options)
+        self._keras, self._model, self._steps, self._callbacks = keras, model, steps, callbacks
+        self._identity = [*describe(keras, model), f"optimizer {type(model.optimizer).__name__}"]
+        self._final: Mapping[str, NDArray[Any]] | None = None
+
+    def resume(self, fresh: Progress) -> Progress:
+        for entry in reversed([e for e in _files.entries(self._url) if e.fit == self._fit]):
+            try:
+                facts, arrays = _files.read(self._url, entry)
+            except _files.Unreadable as error:
+                self._say(f"{error}, so the checkpoint before it is used.")
+                continue
+            where = f"{self._url}/{entry.name}"
+            require_same(facts["model"], self._identity, where, "Pass a new checkpoint_dir.")
+            if entry.point == _files.Point.BATCH and facts["workers"] != self._steps.layout:
+                continue
+            self._load(facts, arrays)
+            progress = Progress(**facts["progress"])
+            self._say(
+                f"Resuming from {where}, after {progress.epoch} epochs and {progress.step} steps."
+            )
+            if progress.finished:
+                progress.stopped, self._final = True, arrays
+            return progress
+        return fresh
+
+    def _load(self, facts: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> None:
+        keras, model = self._keras, self._model
+        others = _variables.numeric_variables(keras.other_state(model))
+        shapes = [f"optimizer state {tuple(v.shape)}" for v in others]
+        saved = [
+            f"optimizer state {a.shape}" for name, a in arrays.items() if name.startswith("other/")
+        ]
+        require_same(saved, shapes, self._url, "Pass a new checkpoint_dir.")
+        restore(keras.weights(model), arrays, "weights")
+        restore(others, arrays, "other")
+        if "metrics/0" in arrays:
+            restore(keras.metric_state(model), arrays, "metrics")
+        refresh(keras, model)
+        self._steps.seek(facts["position"])
+        model.history.history.update(facts["history"])
+        model.history.epoch = facts["epochs"]
+        for key, callback in self._stateful().items():
+            vars(callback).update(facts["callbacks"].get(key, {}))
+            best = [array for name, array in arrays.items() if name.startswith(f"best/{key}/")]
+            if best:
+                callback.best_weights = best
+
+    def _stateful(self) -> dict[str, Any]:
+        chosen = [c for c in self._callbacks if hasattr(c, "best")]
+        return {f"{at} {type(callback).__name__}": callback for at, callback in enumerate(chosen)}
+
+    def is_due(self, step: int, since: int) -> bool:
+        return self._every is not None and step // self._every > (step - since) // self._every
+
+    def save(self, progress: Progress) -> None:
+        keras, model = self._keras, self._model
+        arrays = {}
+        if progress.step_in_epoch:
+            for at, variable in enumerate(_variables.numeric_variables(keras.metric_state(model))):
+                arrays[f"metrics/{at}"] = np.asarray(variable.numpy())  # sums over all ranks
+        if not _context.context().is_chief:
+            return
+        for group, variables in (
+            ("weights", keras.weights(model)),
+            ("other", keras.other_state(model)),
+        ):
+            arrays.update(
+                {
+                    f"{group}/{at}": _variables.read_variable(v)
+                    for at, v in enumerate(_variables.numeric_variables(variables))
+                }
+            )
+        remembered = {}
+        for key, callback in self._stateful().items():
+            remembered[key] = {n: v for n, v in vars(callback).items() if n in _CALLBACK_STATE}
+            for at, array in enumerate(getattr(callback, "best_weights", None) or ()):
+                arrays[f"best/{key}/{at}"] = (
+                    np.asarray(array.tolist()) if array.dtype == object else array
+                )
+        facts = {
+            "run": self._run,
+            "model": self._identity,
+            "workers": self._steps.layout,
+            "progress": asdict(progress),
+            "position": self._steps.position(),
+            "history": model.history.history,
+            "epochs": model.history.epoch,
+            "callbacks": remembered,
+        }
+        point = (
+            _files.Point.BATCH
+            if progress.step_in_epoch
+            else _files.Point.FINAL
+            if progress.finished
+            else _files.Point.EPOCH
+        )
+        entry = _files.Entry(self._fit, progress.step, point)
+        try:
+            _files.write(self._url, entry, facts, arrays)
+            _files.prune(self._url, entry)
+        except OSError as error:
+            raise SparkTFError(
+                f"Cannot write a checkpoint to {self._url}: {error}\n"
+                "The earlier ones are intact. Make room there, and run again to resume."
+            ) from None
+
+    def finish(self, progress: Progress) -> None:
+        if self._final is not None:  # callbacks may have changed the weights again as they ended
+            restore(self._keras.weights(self._model), self._final, "weights")
+        else:
+            progress.finished = True
+            self.save(progress)
+
+    def _say(self, text: str) -> None:
+        if _context.context().is_chief:
+            print(f"sparktf: {text}", file=sys.stderr)

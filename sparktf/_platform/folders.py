@@ -1,0 +1,102 @@
+"""Driver: cache folders that every executor can read, and that go when the program ends."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import logging
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator
+
+from pyspark.sql import SparkSession
+
+from sparktf._platform import jobs, sessions, shipping, storage
+from sparktf.errors import ClusterError
+
+CACHE_DIR_SETTING = "sparktf.cacheDir"
+PETASTORM_CACHE_DIR_SETTING = "petastorm.spark.converter.parentCacheDirUrl"
+CACHE_REMEDY = (
+    f"Pass cache_dir= (or set {CACHE_DIR_SETTING}) to a cache folder on S3, HDFS or a shared "
+    "mount, or pass the DataFrame to runner.run(), which needs no folder."
+)
+
+_written: dict[str, int] = {}  # URL to process id: a forked process must not remove its parent's
+
+
+def configured_folder(spark: SparkSession) -> str | None:
+    own = sessions.setting(spark, CACHE_DIR_SETTING)
+    return own or sessions.setting(spark, PETASTORM_CACHE_DIR_SETTING)
+
+
+def parent_folder(spark: SparkSession, cache_dir: storage.PathLike | None) -> str:
+    return storage.absolute(cache_dir or configured_folder(spark) or tempfile.gettempdir())
+
+
+@contextlib.contextmanager
+def new_folder(spark: SparkSession, parent: str) -> Iterator[str]:
+    """A folder that lasts until exit, unless filling it fails.
+
+    No folder is used twice, so no stale or half-written row can come back.
+    """
+    url = f"{parent}/sparktf-{uuid.uuid4().hex}"
+    _written[url] = os.getpid()
+    try:
+        if not sessions.on_one_host(spark):
+            require_shared(spark, url, CACHE_REMEDY)
+        elif storage.is_local(url):
+            _make_private(storage.resolve(url)[1])
+        yield url
+    except BaseException:
+        with contextlib.suppress(Exception):
+            remove(url)
+        raise
+
+
+def _make_private(path: str) -> None:
+    try:
+        os.makedirs(path, mode=0o700)
+    except OSError as error:
+        raise ClusterError(
+            f"Cannot make the cache folder {path}: {error.strerror}. Pass another cache_dir."
+        ) from None
+
+
+def require_shared(spark: SparkSession, url: str, remedy: str) -> None:
+    """Check that executors see a file that the driver writes below `url`, a folder of ours."""
+    probe = f"{url}/probe"
+
+    def look(task: int) -> bool:
+        try:
+            return storage.exists(probe)
+        except (OSError, ValueError):
+            return False
+
+    try:
+        storage.write_bytes(probe, b"")
+    except OSError as error:
+        raise ClusterError(f"Cannot write to {url}: {error}\n{remedy}") from None
+    shipping.prepare(spark)
+    tasks = 8 if sessions.is_connect(spark) else min(spark.sparkContext.defaultParallelism, 256)
+    if not all(jobs.run_tasks(spark, look, tasks)):
+        raise not_shared(url, remedy)
+
+
+def not_shared(url: str, remedy: str) -> ClusterError:
+    folder = url.rpartition("/")[0]
+    return ClusterError(f"The workers cannot read {folder}: it is not a shared folder.\n{remedy}")
+
+
+def remove(url: str) -> None:
+    storage.remove(url)
+    _written.pop(url, None)
+
+
+@atexit.register
+def _remove_all() -> None:
+    for url in [url for url, owner in _written.items() if owner == os.getpid()]:
+        try:
+            remove(url)
+        except Exception as error:
+            logging.getLogger("sparktf").warning("Could not remove the cache %s: %s", url, error)

@@ -1,0 +1,145 @@
+"""Driver: running, watching and cancelling Spark jobs, on classic Spark and Connect."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import pyarrow as pa
+from py4j.protocol import Py4JError
+from pyspark import SparkContext, SparkStageInfo
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from sparktf._platform.sessions import is_connect
+from sparktf.errors import SparkTFError
+
+Result = TypeVar("Result")
+
+
+@contextlib.contextmanager
+def tagged(spark: SparkSession, tag: str) -> Iterator[None]:
+    """Mark this thread's jobs, for `cancel`."""
+    if is_connect(spark):
+        add, remove = spark.addTag, spark.removeTag
+    else:
+        add, remove = spark.sparkContext.addJobTag, spark.sparkContext.removeJobTag
+    add(tag)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(Exception):  # the session has stopped
+            remove(tag)
+
+
+def has_running_tasks(spark: SparkSession, tag: str) -> bool:
+    """Classic Spark only."""
+    context = spark.sparkContext
+    tracker = context.statusTracker()
+    ids = context._jsc.sc().statusTracker().getJobIdsForTag(tag)
+    jobs = [job for job in map(tracker.getJobInfo, ids) if job]
+    stages = [tracker.getStageInfo(stage) for job in jobs for stage in job.stageIds]
+    return any(
+        stage.numActiveTasks or _scheduled_tasks(context, stage) for stage in stages if stage
+    )
+
+
+def _scheduled_tasks(context: SparkContext, stage: SparkStageInfo) -> int:
+    """The tracker can miss a task until its executor's next heartbeat, 10 s later."""
+    try:
+        scheduler = context._jsc.sc().taskScheduler()
+        tasks = scheduler.taskSetManagerForAttempt(stage.stageId, stage.currentAttemptId)
+        return tasks.get().runningTasks() if tasks.isDefined() else 0
+    except Py4JError:  # this is not public, so a vendor's Spark may lack it
+        return 0
+
+
+@contextlib.contextmanager
+def local_property(spark: SparkSession, key: str, value: str) -> Iterator[None]:
+    """Set a property of this thread's jobs. Spark Connect has none."""
+    if is_connect(spark):
+        yield
+        return
+    context = spark.sparkContext
+    before: Any = context.getLocalProperty(key)
+    context.setLocalProperty(key, value)
+    try:
+        yield
+    finally:
+        context.setLocalProperty(key, before)
+
+
+def cancel(spark: SparkSession, tag: str) -> None:
+    if is_connect(spark):
+        spark.interruptTag(tag)
+    else:
+        spark.sparkContext.cancelJobsWithTag(tag)
+
+
+def parallelism(spark: SparkSession) -> int:
+    """About how many tasks run at once."""
+    if not is_connect(spark):
+        return int(spark.sparkContext.defaultParallelism)
+    return spark.range(1 << 16).select(F.spark_partition_id()).distinct().count()
+
+
+class Shared:
+    """Bytes for the executors: a broadcast where there is one, else part of the task."""
+
+    def __init__(self, spark: SparkSession | None, data: bytes) -> None:
+        inline = spark is None or is_connect(spark) or len(data) < 1 << 19
+        self._held: Any = data if inline or spark is None else spark.sparkContext.broadcast(data)
+
+    def get(self) -> bytes:
+        return self._held if isinstance(self._held, bytes) else self._held.value
+
+    def release(self) -> None:
+        if not isinstance(self._held, bytes):
+            with contextlib.suppress(Exception):  # the session has stopped, and took it along
+                self._held.destroy()
+
+
+def routing_keys(spark: SparkSession, tasks: int) -> list[int]:
+    """For each partition, a number that Spark's hash partitioning sends there."""
+    key = F.col("id").cast("int")
+    place = F.pmod(F.hash(key), F.lit(tasks)).alias("place")
+    found = spark.range(0, 64 * tasks, 1, 1).select(place, key).coalesce(1)
+    keys = {row[0]: row[1] for row in found.groupBy("place").min("id").collect()}
+    return [keys[place] for place in range(tasks)]
+
+
+def run_tasks(spark: SparkSession, work: Callable[[int], Result], tasks: int) -> list[Result]:
+    """`work(0)` to `work(tasks - 1)` on the executors. Our own errors come back as they are."""
+    return collect(spark.range(0, tasks, 1, tasks), lambda rows: work(next(rows)[0][0].as_py()))
+
+
+def collect(df: DataFrame, work: Callable[[Iterator[pa.RecordBatch]], Result]) -> list[Result]:
+    """The result of `work` on each partition. Our own errors come back as they are."""
+
+    def run(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        result: object
+        try:
+            result = work(iter(batches))
+        except SparkTFError as error:
+            result = error
+        for _ in batches:  # Spark reuses a Python worker only once its input is used up
+            pass
+        yield pa.RecordBatch.from_pydict({"result": [pickle.dumps(result)]})
+
+    results = [pickle.loads(row.result) for row in df.mapInArrow(run, "result binary").collect()]
+    for result in results:
+        if isinstance(result, SparkTFError):
+            raise result
+    return results
+
+
+def brief(error: BaseException) -> str:
+    """The line of a Spark error that says what happened, without Java's stack."""
+    lines = [line.strip() for line in str(error).splitlines()]
+    lines = [line for line in lines if line and not line.startswith(("at ", "An error occurred"))]
+    if "Traceback (most recent call last):" in str(error):
+        raised = [line for line in lines[1:] if line.split(":")[0].endswith(("Error", "Exception"))]
+        lines = raised or lines
+    return lines[0].lstrip(": ")[:600] if lines else type(error).__name__

@@ -1,0 +1,103 @@
+"""Driver: finding or starting a Spark session, and reading its settings."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pyspark import SparkConf, SparkContext
+from pyspark.sql import SparkSession
+
+from sparktf.errors import ClusterError
+
+_settings_lock = threading.RLock()
+
+
+def require_java() -> str:
+    """The path of the Java that Spark would start."""
+    home = os.environ.get("JAVA_HOME")
+    java = shutil.which(os.path.join(home, "bin", "java") if home else "java")
+    if java is None:
+        where = f"JAVA_HOME is {home}, which has no bin/java" if home else "none is on PATH"
+        raise ClusterError(
+            f"Spark needs Java, and {where}.\nInstall Java 17 (apt install "
+            "openjdk-17-jre-headless, or brew install openjdk@17), or point JAVA_HOME at it."
+        )
+    return java
+
+
+def existing_session() -> SparkSession | None:
+    connect: Any = getattr(sys.modules.get("pyspark.sql.connect.session"), "SparkSession", None)
+    for kind in filter(None, (connect, SparkSession)):
+        with contextlib.suppress(Exception):  # each version has its own error for "none"
+            return kind.active()
+    return None
+
+
+def session(slots: int = 1) -> SparkSession:
+    """The running session; else the configured one; else a local one with room for `slots`."""
+    spark = existing_session()
+    if spark is not None:
+        return spark
+    builder = SparkSession.builder
+    submitted = "PYSPARK_GATEWAY_PORT" in os.environ
+    if not (submitted or "SPARK_REMOTE" in os.environ or SparkContext._active_spark_context):
+        require_java()
+        SparkContext._ensure_initialized()
+        asked = "--master" in os.environ.get("PYSPARK_SUBMIT_ARGS", "")
+        if not asked and SparkConf().get("spark.master", "local[*]") == "local[*]":
+            builder = builder.master(f"local[{max(slots, os.cpu_count() or 1)}]")
+    return builder.getOrCreate()
+
+
+def is_connect(spark: object) -> bool:
+    return type(spark).__module__.startswith("pyspark.sql.connect")
+
+
+def setting(spark: SparkSession, key: str) -> str | None:
+    value = None
+    with contextlib.suppress(Exception):  # Connect raises for some unset keys
+        value = spark.conf.get(key, None)
+    if value is None and not is_connect(spark):
+        value = spark.sparkContext.getConf().get(key)
+    return value
+
+
+def flag(spark: SparkSession, key: str) -> bool:
+    value = (setting(spark, key) or "false").strip().lower()
+    if value not in ("true", "false"):
+        raise ClusterError(f"{key} is {value!r}. Set it to true or false.")
+    return value == "true"
+
+
+def on_one_host(spark: SparkSession) -> bool:
+    """Whether the executors are known to share this process's disk."""
+    return not is_connect(spark) and str(spark.sparkContext.master).startswith("local")
+
+
+def use_own_python(spark: SparkSession) -> None:
+    """Spark's default is the python3 on PATH, which misses a virtualenv that is not activated."""
+    if on_one_host(spark) and "PYSPARK_PYTHON" not in os.environ:
+        spark.sparkContext.pythonExec = sys.executable
+
+
+@contextlib.contextmanager
+def settings(spark: SparkSession, values: Mapping[str, str]) -> Iterator[None]:
+    """Change session settings that Spark offers no per-query option for."""
+    with _settings_lock if values else contextlib.nullcontext():
+        before = {key: spark.conf.get(key, None) for key in values}
+        try:
+            for key, value in values.items():
+                spark.conf.set(key, value)
+            yield
+        finally:
+            for key, old in before.items():
+                if old is None:
+                    spark.conf.unset(key)
+                else:
+                    spark.conf.set(key, old)

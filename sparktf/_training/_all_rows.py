@@ -1,0 +1,112 @@
+"""Child process: `adapt` and `predict` on a worker's share give the answer for all rows."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from sparktf._compat import (
+    AnyTensor,
+    Layer,
+    Model,
+    Specs,
+    Stock,
+    Tensors,
+    bound_arguments,
+    is_distributed,
+    outside_strategy,
+)
+from sparktf._training.strategy import Workers, all_workers, any_size, group_of, rows_of, take_rows
+from sparktf.io._reading import converter_datasets, is_share
+
+_BATCHES_A_ROUND = 64
+
+
+def predict(stock: Stock, model: Model, /, *args: object, **kwargs: object) -> object:
+    """Each rank predicts on its own, so one may do so without the others."""
+    if not is_distributed(model):
+        return stock(model, *args, **kwargs)
+    call, strategy = bound_arguments(stock, model, *args, **kwargs), model.distribute_strategy
+    x = call.arguments["x"]
+    if not model.built:  # its variables belong in the strategy's scope
+        sample = next(iter(x)) if isinstance(x, tf.data.Dataset) else take_rows(x, 0, 1)
+        with strategy.scope():
+            model(sample[0] if isinstance(x, tf.data.Dataset) and type(sample) is tuple else sample)
+    if not is_share(x):
+        with outside_strategy():
+            return stock(*call.args, **call.kwargs)
+    workers = group_of(strategy).workers
+    shares = [origin.epochs for origin in converter_datasets(x)]
+    has_rows = any(
+        share is None or any(batches.size for batches in share.schedule) for share in shares
+    )
+    if has_rows and call.arguments["steps"] is None:  # with no batch at all, Keras would raise
+        call.arguments["x"] = _without_empty_batches(x)
+    with outside_strategy():
+        if workers.index:
+            call.arguments["verbose"] = 0
+        mine = stock(*call.args, **call.kwargs)
+    return _everyones_predictions(workers, mine)
+
+
+def adapt(stock: Stock, layer: Layer, /, *args: object, **kwargs: object) -> object:
+    call = bound_arguments(stock, layer, *args, **kwargs)
+    data = call.arguments["data"]
+    if is_share(data):
+        if call.arguments.get("steps"):
+            data, call.arguments["steps"] = data.take(call.arguments["steps"]), None
+        call.arguments["data"] = _everyones_batches(all_workers(), data)
+    return stock(*call.args, **call.kwargs)
+
+
+def _without_empty_batches(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    return dataset.filter(tf.autograph.experimental.do_not_convert(lambda *b: rows_of(b) > 0))
+
+
+def _exchange(workers: Workers, batches: list[Any], spec: Specs, site: str) -> list[list[Any]]:
+    """Every worker's batches, by rank."""
+    dtypes = [part.dtype for part in tf.nest.flatten(spec, expand_composites=True)]
+    found = []
+    for parts in workers.gather(tf.nest.flatten(batches, expand_composites=True), site):
+        tensors = list(map(tf.io.parse_tensor, parts, itertools.cycle(dtypes)))
+        starts = range(0, len(tensors), len(dtypes))
+        found.append(
+            [tf.nest.pack_sequence_as(spec, tensors[at : at + len(dtypes)], True) for at in starts]
+        )
+    return found
+
+
+def _everyones_batches(workers: Workers, dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """A dataset of all workers' batches, in the same order on each. All must read it to its end."""
+    spec = tf.nest.map_structure(any_size, dataset.element_spec)
+    is_batched = any(part.shape.rank != 0 for part in tf.nest.flatten(spec))
+    if is_batched:
+        dataset = _without_empty_batches(dataset)
+
+    def batches() -> Iterator[Any]:
+        mine = iter(dataset)
+        while any(
+            found := _exchange(
+                workers, list(itertools.islice(mine, _BATCHES_A_ROUND)), spec, "adapt"
+            )
+        ):
+            yield from itertools.chain.from_iterable(found)
+
+    return tf.data.Dataset.from_generator(batches, output_signature=spec)
+
+
+def _everyones_predictions(workers: Workers, mine: Tensors) -> Tensors:
+    """Shares are runs of rows, so joining them by rank restores the table's order."""
+    tensors = tf.nest.map_structure(lambda a: a if tf.is_tensor(a) else tf.constant(a), mine)
+    spec = tf.nest.map_structure(lambda t: any_size(tf.type_spec_from_value(t)), tensors)
+    parts = [batches[0] for batches in _exchange(workers, [tensors], spec, "predict")]
+
+    def join(*pieces: tf.Tensor) -> NDArray[Any] | AnyTensor:
+        return np.concatenate(pieces) if isinstance(pieces[0], tf.Tensor) else tf.concat(pieces, 0)
+
+    return tf.nest.map_structure(join, *parts)

@@ -1,0 +1,90 @@
+"""Child process: putting our `fit`, `evaluate`, `predict`, `adapt` and saving in Keras's place."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+import tensorflow as tf
+import wrapt
+
+from sparktf._checkpoints import CheckpointOptions
+from sparktf._compat import (
+    KerasFlavour,
+    Model,
+    Patch,
+    Stock,
+    bound_arguments,
+    is_distributed,
+    load_flavour,
+    replace,
+)
+from sparktf._training import _all_rows, _recommenders, _saving
+from sparktf._training.loop import (
+    BatchArguments,
+    EvaluateArguments,
+    FitArguments,
+    InputData,
+    LoopOptions,
+    Loops,
+    MirroredSteps,
+    Steps,
+)
+from sparktf._training.step import patch_tracing
+from sparktf._training.strategy import patch_keras, patch_tensorflow
+
+
+@dataclass(frozen=True)
+class TrainingOptions:
+    checkpoints: CheckpointOptions | None
+    curves: str | None  # TensorBoard's folder
+    scratch: Path
+    exact: bool
+
+
+def install(options: TrainingOptions) -> None:
+    patch_tensorflow()
+    patch_tracing()
+    replace(Patch.EXPORT)(functools.partial(_saving.save, options.scratch, "export_dir"))
+    steps = functools.partial(_steps, options.exact)
+    loop = LoopOptions(steps, options.checkpoints, options.curves)
+    for name in ("keras", "tf_keras"):  # whichever the user imports, whenever
+        wrapt.register_post_import_hook(functools.partial(_into_keras, loop, options.scratch), name)
+    wrapt.register_post_import_hook(_recommenders.patch_recommenders, "tensorflow_recommenders")
+
+
+def _steps(
+    exact: bool, keras: KerasFlavour, model: Model, data: InputData, training: bool
+) -> Steps:
+    if isinstance(model.distribute_strategy, tf.distribute.ParameterServerStrategy):
+        from sparktf._training.servers import AsynchronousSteps
+
+        return AsynchronousSteps(keras, model, data, training)
+    return MirroredSteps(keras, model, data, training, exact)
+
+
+def _into_keras(options: LoopOptions, scratch: Path, module: ModuleType) -> None:
+    name = module.__name__
+    keras = load_flavour(name)
+    patch_keras(keras)
+    loops = Loops(keras, options)
+
+    def loop(stock: Stock, model: Model, /, *args: object, **kwargs: object) -> object:
+        if not is_distributed(model):
+            return stock(model, *args, **kwargs)
+        given = bound_arguments(stock, model, *args, **kwargs).arguments
+        with model.distribute_strategy.scope():
+            if stock.__name__ == "fit":
+                return loops.fit(model, FitArguments.of(given))
+            if stock.__name__ == "evaluate":
+                return loops.evaluate(model, EvaluateArguments.of(given))
+            training = stock.__name__ == "train_on_batch"
+            return loops.on_batch(model, BatchArguments.of(given), training)
+
+    for patch in (Patch.FIT, Patch.EVALUATE, Patch.ON_BATCH):
+        replace(patch, name)(loop)
+    replace(Patch.PREDICT, name)(_all_rows.predict)
+    replace(Patch.ADAPT, name)(_all_rows.adapt)
+    replace(Patch.SAVE, name)(functools.partial(_saving.save, scratch, "filepath"))

@@ -1,0 +1,83 @@
+"""Child process: saving a model from any rank, or from all ranks to one path."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import pickle
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import tensorflow as tf
+
+from sparktf._compat import Stock, bound_arguments, is_on_servers, outside_strategy
+from sparktf._models import to_bytes
+from sparktf._platform import storage
+
+_thread = threading.local()
+
+
+def save(scratch: Path, parameter: str, stock: Stock, /, *args: object, **kwargs: object) -> object:
+    """In place of a function that saves to the path in its argument `parameter`."""
+    call, on_servers = bound_arguments(stock, *args, **kwargs), is_on_servers()
+    target, first = call.arguments[parameter], next(iter(call.arguments))
+
+    def write(path: object) -> object:
+        call.arguments[parameter] = path
+        if on_servers and hasattr(call.arguments[first], "compile"):
+            # A plain copy has whole tables, and nothing that points at other processes.
+            call.arguments[first] = pickle.loads(to_bytes(call.arguments[first]))
+        return stock(*call.args, **call.kwargs)
+
+    if not call.arguments.get("overwrite", True) and tf.io.gfile.exists(target):
+        raise FileExistsError(f"{target} exists, and overwrite=False.")
+    return _through_private_folder(write, target, scratch)
+
+
+def _through_private_folder(
+    write: Callable[[object], object], target: object, scratch: Path
+) -> object:
+    """Have `write` fill a private folder, and move the finished files to `target`.
+
+    No rank waits for another, and each finds a whole result on its own disk afterwards.
+    """
+    if getattr(_thread, "saving", False) or not isinstance(target, (str, os.PathLike)):
+        with outside_strategy():
+            return write(target)
+    url = storage.absolute(target)
+    parent, name = url.rsplit("/", 1)
+    local = Path(storage.resolve(url)[1]).parent if storage.is_local(url) else None
+    if local is not None:
+        local.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".sparktf-", dir=local or scratch) as folder:
+        _thread.saving = True
+        try:
+            with outside_strategy():
+                result = write(os.path.join(folder, name))
+        finally:
+            _thread.saving = False
+        made = sorted(Path(folder).rglob("*"))
+        if local is not None:
+            with _locked(local):
+                for path in made:
+                    place = local / path.relative_to(folder)
+                    place.mkdir(exist_ok=True) if path.is_dir() else path.replace(place)
+        else:
+            for path in filter(Path.is_file, made):
+                storage.write_bytes(f"{parent}/{path.relative_to(folder)}", path.read_bytes())
+    return result
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """So that the files of a SavedModel all come from one rank."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,127 @@
+"""Child process: Keras callbacks on several ranks. All decide alike, and only the chief reports."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from sparktf import _context
+from sparktf._compat import KerasFlavour, Model
+from sparktf._training.strategy import Workers
+from sparktf.errors import SparkTFError
+
+
+def plain(logs: Mapping[str, Any]) -> dict[str, Any]:
+    """Flat, with floats for scalars, as Keras gives logs to callbacks."""
+    result = {}
+    for name, value in logs.items():
+        if isinstance(value, Mapping):
+            result.update(plain(value))
+        else:
+            value = value.numpy() if hasattr(value, "numpy") else value
+            is_number = np.ndim(value) == 0 and not isinstance(value, (str, bytes))
+            result[name] = float(value) if is_number else value
+    return result
+
+
+@dataclass(frozen=True)
+class CallbackOptions:
+    given: object  # the user's `callbacks` argument
+    verbose: int | str
+    steps: int | None
+    epochs: int = 1
+    history: bool = False
+
+
+class Callbacks:
+    def __init__(
+        self, keras: KerasFlavour, model: Model, workers: Workers, options: CallbackOptions
+    ) -> None:
+        given: Any = options.given
+        verbose = options.verbose
+        self._keras, self._model, self._workers = keras, model, workers
+        api = keras.api.callbacks
+        chosen = (
+            list(given.callbacks)
+            if isinstance(given, api.CallbackList)
+            else tf.nest.flatten(given or [])
+        )
+        if any(isinstance(c, api.BackupAndRestore) for c in chosen):
+            raise SparkTFError(
+                "BackupAndRestore cannot restore several workers alike. "
+                "Pass checkpoint_dir= to the runner, which does."
+            )
+        if not _context.context().is_chief:
+            reporters = (api.CSVLogger, api.TensorBoard, api.ProgbarLogger, api.RemoteMonitor)
+            chosen, verbose = [c for c in chosen if not isinstance(c, reporters)], 0
+        self.chosen = chosen
+        self._counts_steps = any(isinstance(c, api.TensorBoard) for c in chosen)
+        self._per_call = keras.steps_per_execution(model)
+        self._seen = {"train": 0, "test": 0}
+        verbose = keras.verbosity(verbose)
+        self.list = api.CallbackList(
+            chosen,
+            add_history=options.history,
+            add_progbar=verbose != 0,
+            model=model,
+            verbose=verbose,
+            epochs=options.epochs,
+            steps=options.steps,
+        )
+        self._may_stop_alone = self.anyone(any(map(_may_stop_between_batches, chosen)))
+        keras.call_directly(self.list)
+
+    def around(
+        self, stream: Iterator[Callable[[], Mapping[str, Any]]], mode: str, start: int = 0
+    ) -> Iterator[tuple[dict[str, Any], int]]:
+        """Run the hooks around each `steps_per_execution` steps. Yields logs and their count."""
+        begin = getattr(self.list, f"on_{mode}_batch_begin")
+        end = getattr(self.list, f"on_{mode}_batch_end")
+        for first in stream:
+            begin(start)
+            found = [first()]
+            found += [step() for step in itertools.islice(stream, self._per_call - 1)]
+            start += len(found)
+            self._seen[mode] += len(found)
+            if self._counts_steps:
+                self._keras.count_step(self._model, mode == "train", self._seen[mode])
+            logs = plain(found[-1])
+            end(start - 1, logs)
+            yield logs, len(found)
+
+    def anyone(self, flag: bool) -> bool:
+        return any(self._workers.each(int(bool(flag)), "anyone"))
+
+    def stops_mid_epoch(self, attribute: str) -> bool:
+        stop = getattr(self._model, attribute, False)
+        if self._may_stop_alone:
+            stop = self.anyone(stop)
+            setattr(self._model, attribute, stop)
+        return bool(stop)
+
+
+def _may_stop_between_batches(callback: object) -> bool:
+    """Whether the user's callback might stop one rank alone, by the clock for instance.
+
+    Agreeing on that costs a collective each step. Keras's own decide by the logs, which all share.
+    """
+    functions = {name: value for name, value in vars(callback).items() if callable(value)}
+    for kind in type(callback).__mro__:
+        if not kind.__module__.startswith(("keras.", "tf_keras.")):
+            functions.update(vars(kind))
+    codes = [getattr(function, "__code__", None) for function in functions.values()]
+    words = {
+        word
+        for code in codes
+        if code
+        for word in (*code.co_names, *code.co_consts)
+        if isinstance(word, str)
+    }
+    return any("batch" in name for name in functions) and bool(
+        words & {"stop_training", "stop_evaluating"}
+    )

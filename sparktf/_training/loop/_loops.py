@@ -1,0 +1,226 @@
+"""Child process: `fit` and `evaluate` for both Keras flavours and both kinds of runner.
+
+These take the place of Keras's own loops. Tests compare their signatures and the order
+of their callbacks with the installed Keras's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import time
+import warnings
+from dataclasses import dataclass, field, replace
+
+from sparktf import _context
+from sparktf._checkpoints import CheckpointOptions, Checkpoints, Progress
+from sparktf._compat import Batching, Examples, History, KerasFlavour, Logs, Model
+from sparktf._context import Phase
+from sparktf._training.loop import _curves, _inputs
+from sparktf._training.loop._arguments import BatchArguments, EvaluateArguments, FitArguments
+from sparktf._training.loop._callbacks import CallbackOptions, Callbacks, plain
+from sparktf._training.loop._steps import Steps, StepsFactory
+from sparktf._training.loop._weights import copy_chiefs_weights
+from sparktf.errors import DataError, SparkTFError
+
+
+@dataclass(frozen=True)
+class LoopOptions:
+    """What the runner asks of every `fit` in this process."""
+
+    steps: StepsFactory
+    checkpoints: CheckpointOptions | None
+    curves: str | None  # TensorBoard's folder
+    fit_numbers: itertools.count[int] = field(default_factory=itertools.count)
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """The parts of one call of `fit`."""
+
+    model: Model
+    steps: Steps
+    callbacks: Callbacks
+    checkpoints: Checkpoints | None
+    progress: Progress
+
+
+@dataclass(frozen=True)
+class Loops:
+    keras: KerasFlavour
+    options: LoopOptions
+
+    def _steps(
+        self, model: Model, data: _inputs.InputData, training: bool, limit: int | None
+    ) -> Steps:
+        if data.endless and limit is None:
+            argument = "steps_per_epoch" if training else "steps (validation_steps in fit)"
+            raise ValueError(f"The dataset repeats for ever, so pass {argument}.")
+        name = "make_train_function" if training else "make_test_function"
+        if not getattr(type(model), name).__module__.startswith(self.keras.api.__name__):
+            raise SparkTFError(
+                f"{name} is overridden, and a runner has its own. Override the step."
+            )
+        steps = self.options.steps(self.keras, model, data, training)
+        steps.build()
+        return steps
+
+    def fit(self, model: Model, given: FitArguments) -> History:
+        keras = self.keras
+        keras.require_compiled(model, "fit")
+        epochs = keras.capped("epochs", given.epochs) or 0
+        asked = keras.capped("steps_per_epoch", given.steps_per_epoch)
+        limit = None if asked == -1 else asked
+        train, valid = self._split(given)
+        batching = Batching(given.batch_size, limit, given.shuffle, given.class_weight)
+        data = _inputs.prepare(keras, model, train, batching)
+        steps, validation, held_out_limit = self._steps(model, data, True, asked), None, None
+        if valid is not None:
+            held_out_limit = keras.capped("steps_per_epoch", given.validation_steps)
+            batching = Batching(given.validation_batch_size or given.batch_size, held_out_limit)
+            held_out = _inputs.prepare(keras, model, valid, batching)
+            validation = self._steps(model, held_out, False, held_out_limit)
+        options = CallbackOptions(given.callbacks, given.verbose, limit or data.steps, epochs, True)
+        callbacks = Callbacks(keras, model, steps.workers, options)
+        copy_chiefs_weights(keras, model, steps.workers)
+        model.stop_training = False
+        callbacks.list.on_train_begin()
+        fit = self._resumed(_Fit(model, steps, callbacks, None, Progress(given.initial_epoch)))
+        progress, logs = fit.progress, None
+        while progress.epoch < epochs and not progress.stopped:
+            epoch = progress.epoch
+            if not progress.step_in_epoch:
+                model.reset_metrics()
+            callbacks.list.on_epoch_begin(epoch)
+            logs = self._train_epoch(fit, limit)
+            if validation is not None and keras.validates(model, epoch, given.validation_freq):
+                found = self._test(model, validation, callbacks, held_out_limit)
+                logs.update({f"val_{name}": value for name, value in found.items()})
+            callbacks.list.on_epoch_end(epoch, logs)
+            progress.epoch, progress.step_in_epoch, progress.logs = epoch + 1, 0, {}
+            progress.stopped = model.stop_training = callbacks.anyone(model.stop_training)
+            self._publish(progress, epochs, logs)
+            if fit.checkpoints is not None:
+                fit.checkpoints.save(progress)
+        steps.close()
+        self._finish(fit, logs, epochs)
+        return model.history
+
+    def _split(self, given: FitArguments) -> tuple[Examples, Examples | None]:
+        valid = given.validation_data
+        if valid is None and given.validation_split:
+            return self.keras.split(given.examples, given.validation_split)
+        if valid is None:
+            return given.examples, None
+        unpack = self.keras.api.utils.unpack_x_y_sample_weight
+        return given.examples, Examples(*unpack(tuple(valid) if isinstance(valid, list) else valid))
+
+    def _resumed(self, fit: _Fit) -> _Fit:
+        if self.options.checkpoints is None:
+            return fit
+        options = replace(self.options.checkpoints, fit=next(self.options.fit_numbers))
+        checkpoints = Checkpoints(options, self.keras, fit.model, fit.steps, fit.callbacks.chosen)
+        return replace(fit, checkpoints=checkpoints, progress=checkpoints.resume(fit.progress))
+
+    def _finish(self, fit: _Fit, logs: Logs | None, epochs: int) -> None:
+        finalize = getattr(fit.model.optimizer, "finalize_variable_values", None)
+        if finalize is not None and epochs > 0 and not fit.progress.finished:
+            finalize(fit.model.trainable_weights)
+        fit.callbacks.list.on_train_end(logs)
+        if fit.checkpoints is not None:
+            fit.checkpoints.finish(fit.progress)
+        fit.callbacks.anyone(False)  # the chief's files are complete before any rank goes on
+        _context.activity.phase = Phase.LOADING
+
+    def _train_epoch(self, fit: _Fit, limit: int | None) -> Logs:
+        progress = fit.progress
+        logs, told = progress.logs, time.monotonic()
+        left = None if limit is None else limit - progress.step_in_epoch
+        resumed_at_end = progress.step_in_epoch and not fit.steps.position()["taken"]
+        stream = fit.steps.epoch(0 if resumed_at_end and limit is None else left)
+        for logs, count in fit.callbacks.around(stream, "train", progress.step_in_epoch):
+            progress.step += count
+            progress.step_in_epoch += count
+            if fit.callbacks.stops_mid_epoch("stop_training"):
+                break
+            if fit.checkpoints is not None and fit.checkpoints.is_due(progress.step, count):
+                progress.logs = logs
+                fit.checkpoints.save(progress)
+            if time.monotonic() - told > 30:
+                told = time.monotonic()
+                _report(f"epoch {progress.epoch + 1}, step {progress.step_in_epoch}", logs, False)
+        stream.close()
+        if not progress.step_in_epoch and not progress.step:
+            raise DataError("The training data has no batches. Check its filters and batch size.")
+        if limit and progress.step_in_epoch < limit and not fit.model.stop_training:
+            warnings.warn(
+                f"The input ran out of data after {progress.step_in_epoch} of {limit} steps. "
+                "Call .repeat() on the dataset, or lower steps_per_epoch.",
+                stacklevel=1,
+            )
+        return plain(fit.steps.settle(logs))
+
+    def _publish(self, progress: Progress, epochs: int, logs: Logs) -> None:
+        _report(f"epoch {progress.epoch}/{epochs}", logs, True)
+        folder = self.options.curves
+        if folder is not None and _context.context().is_chief:
+            held_out = {name[4:]: value for name, value in logs.items() if name.startswith("val_")}
+            own = {name: value for name, value in logs.items() if not name.startswith("val_")}
+            _curves.write_curves(folder, "train", progress.step, own)
+            _curves.write_curves(folder, "validation", progress.step, held_out)
+
+    def _test(self, model: Model, steps: Steps, callbacks: Callbacks, limit: int | None) -> Logs:
+        model.stop_evaluating = False
+        callbacks.list.on_test_begin()
+        model.reset_metrics()
+        logs = None
+        with (
+            contextlib.closing(steps),
+            contextlib.closing(steps.epoch(None if limit == -1 else limit)) as stream,
+        ):
+            for logs, _ in callbacks.around(stream, "test"):  # noqa: B007
+                if callbacks.stops_mid_epoch("stop_evaluating"):
+                    break
+        if logs is None:
+            raise DataError("The evaluation data has no batches. Check its filters and batch size.")
+        logs = plain(steps.settle(logs))
+        callbacks.list.on_test_end(logs)
+        return logs
+
+    def evaluate(self, model: Model, given: EvaluateArguments) -> Logs | float | list[float]:
+        keras = self.keras
+        keras.require_compiled(model, "evaluate")
+        if given.kwargs:
+            raise TypeError(f"evaluate() got unexpected arguments: {sorted(given.kwargs)}")
+        limit = keras.capped("steps_per_epoch", given.steps)
+        data = _inputs.prepare(keras, model, given.examples, Batching(given.batch_size, limit))
+        steps = self._steps(model, data, False, limit)
+        options = CallbackOptions(given.callbacks, given.verbose, limit or data.steps)
+        callbacks = Callbacks(keras, model, steps.workers, options)
+        copy_chiefs_weights(keras, model, steps.workers)
+        logs = self._test(model, steps, callbacks, limit)
+        _context.activity.phase = Phase.LOADING
+        return logs if given.return_dict else keras.in_order(model, logs)
+
+    def on_batch(
+        self, model: Model, given: BatchArguments, training: bool
+    ) -> Logs | float | list[float]:
+        """One batch, which every worker is given whole."""
+        self.keras.require_compiled(model, "train_on_batch" if training else "test_on_batch")
+        batching = Batching(steps=1, class_weight=given.class_weight)
+        data = _inputs.prepare(self.keras, model, given.examples, batching)
+        steps = self._steps(model, data, training, 1)
+        if given.reset_metrics:
+            model.reset_metrics()
+        logs = plain(steps.settle([step() for step in steps.epoch(1)][-1]))
+        return logs if given.return_dict else self.keras.in_order(model, logs)
+
+
+def _report(where: str, logs: Logs, epoch_ended: bool) -> None:
+    if _context.context().is_chief:
+        figures = [
+            f"{name} {value:.4g}" for name, value in logs.items() if isinstance(value, float)
+        ]
+        _context.activity.report(
+            {"progress": ", ".join([where, *figures]), "epoch_ended": epoch_ended}
+        )

@@ -1,0 +1,229 @@
+"""Child process: synchronous steps. Each announces, in passing, the size of the next batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from sparktf import _context
+from sparktf._compat import KerasFlavour, Logs, Model, Specs, Tensors
+from sparktf._context import Phase
+from sparktf._training.loop._inputs import InputData
+from sparktf._training.loop._steps import StepStream
+from sparktf._training.step import (
+    FINGERPRINT,
+    PRESENT,
+    ROWS,
+    Announcements,
+    Columns,
+    Step,
+    component_specs,
+    components_of,
+    step_of,
+    warn_once,
+)
+from sparktf._training.strategy import (
+    Group,
+    cut_batch,
+    fingerprint,
+    fixed_rows,
+    group_of,
+    no_rows,
+    rows_of,
+    scaled_spec,
+)
+from sparktf.errors import DataError
+from sparktf.io._reading import converter_datasets, pipeline_stages
+
+
+class MirroredSteps:
+    """Implements `Steps`."""
+
+    def __init__(
+        self, keras: KerasFlavour, model: Model, data: InputData, training: bool, exact: bool
+    ) -> None:
+        self._keras, self._model, self._input, self._training = keras, model, data, training
+        self._group = group = group_of(model.distribute_strategy)
+        self.workers, self.layout = group.workers, f"{group.workers.count} mirrored"
+        dataset, self._exact = data.adapted.dataset, exact
+        self._spec = dataset.element_spec
+        self._fixed_rows = fixed_rows(self._spec)
+        self._columns = Columns(component_specs(scaled_spec(self._spec, None)))
+        announce = _announcer(group, data.own, self._spec, self._columns)
+        self._dataset = dataset.map(announce).prefetch(4)
+        self._origins = [origin for origin in converter_datasets(dataset) if origin.epochs]
+        self._iterator: Any = None
+        self._now: Any = None  # what all replicas have announced for the coming step
+        self._passes = self._taken = 0
+        self._last: dict[int, list[Any]] = {}
+        self._first_epochs: list[int] = []
+        self._sizes = b""  # of the batch that `_step` and `_run` were chosen for
+
+    def build(self) -> None:
+        try:
+            self._step = self._traced(self.workers.count)
+        except (ValueError, TypeError, tf.errors.InvalidArgumentError):
+            if not (
+                self._exact and self._input.own and self._fixed_rows and self.workers.count > 1
+            ):
+                raise
+            self._exact = False
+            self._step = self._traced(self.workers.count)
+            warn_once(
+                f"The model takes one worker's batch of {self._fixed_rows} rows, and not all "
+                "workers' together, so it runs as with exact=False. Leave its batch size open."
+            )
+
+    def _traced(self, workers: int) -> Step:
+        """For a batch to which so many workers bring rows."""
+        group, own = self._group, self._input.own
+        if self._exact:
+            spec = scaled_spec(self._spec, workers if own else 1)
+        else:
+            spec = scaled_spec(self._spec, 1, len(group.devices) if own else group.size)
+        return step_of(self._keras, self._model, self._training, spec, self._exact)
+
+    def epoch(self, limit: int | None) -> StepStream:
+        if self._iterator is None and limit != 0:
+            self._open()
+        done = 0
+        while self._iterator is not None and done != limit:
+            if self._table[:, ROWS].any():
+                done += 1
+                yield self._advance
+            else:
+                self._agree(self._fetch())
+
+    def _advance(self) -> dict[str, Any]:
+        table, width = self._table, len(self._tensors) // len(self._group.devices)
+        if (sizes := table[:, FINGERPRINT + 1 :].tobytes()) != self._sizes:
+            self._sizes = sizes
+            self._choose(table)
+        parts = [self._tensors[at : at + width] for at in range(0, len(self._tensors), width)]
+        if self._group.size > 1 and not self._exact:
+            parts = [self._with_rows(local, part) for local, part in enumerate(parts)]
+        elif self._group.size > 1 and self._columns.has_open_sizes:
+            parts = [self._columns.padded(table, part) for part in parts]
+        fed = [t for mine, part in zip(self._fetch(), parts, strict=True) for t in (mine, *part)]
+        self._now, *outputs = self._run(self._now, *fed)
+        self._agreed()
+        return self._step.logs(outputs)
+
+    def _choose(self, table: Announcements) -> None:
+        if self._exact and self._input.own and self._fixed_rows:
+            self._step = self._traced(int(table[:, ROWS].sum()) // self._fixed_rows)
+        self._run = self._step.function_for(table)
+        if self._exact and self._columns.widths_differ(table):
+            warn_once(
+                "The workers' batches differ in more than their number of rows, so they are "
+                "padded with zeros to the widest. Pad them to a fixed size, or pass exact=False."
+            )
+
+    def _with_rows(self, local: int, part: list[tf.Tensor]) -> list[Any]:
+        """Many ops refuse an empty batch. What a replica computes from its last one is not used."""
+        if self._table[self._group.first + local, ROWS]:
+            self._last[local] = part
+        return self._last.get(local) or self._step.filled(part)
+
+    def close(self) -> None:
+        if self._iterator is not None:
+            self._iterator, self._taken = None, 0
+            self._input.adapted.end()
+
+    def _open(self, skip: int = 0) -> None:
+        self._input.begin_pass(self._passes)
+        self._first_epochs = [origin.epochs.epoch for origin in self._origins]
+        for origin in self._origins:
+            origin.check()
+        self._iterator = iter(self._dataset.skip(skip) if skip else self._dataset)
+        self._passes, self._taken = self._passes + 1, skip - 1
+        self._agree(self._fetch())
+
+    def _fetch(self) -> list[Any]:
+        """Take the next batch. Gives each device's announcement of it."""
+        _context.activity.phase = Phase.LOADING
+        local = len(self._group.devices)
+        try:
+            tensors = tf.raw_ops.IteratorGetNext(
+                iterator=self._iterator._iterator_resource,
+                output_types=self._iterator._flat_output_types,
+                output_shapes=self._iterator._flat_output_shapes,
+            )
+        except tf.errors.OutOfRangeError:  # others may have more, so stand by with no rows
+            empty = [no_rows(spec) for spec in self._columns.specs]
+            tensors = [*[tf.zeros([self._columns.width], tf.int32)] * local, *empty * local]
+        self._tensors = tensors[local:]
+        _context.activity.phase = Phase.TRAINING
+        _context.activity.steps += 1
+        return tensors[:local]
+
+    def _agree(self, announcements: list[tf.Tensor]) -> None:
+        table, first = (
+            np.zeros((self._group.size, self._columns.width), np.int64),
+            self._group.first,
+        )
+        table[first : first + len(announcements)] = announcements
+        self._now = tf.constant(self.workers.sum(table, "batch"), tf.int32)
+        self._agreed()
+
+    def _agreed(self) -> None:
+        self._table: Announcements = self._now.numpy().reshape(self._group.size, -1)
+        self._taken += 1
+        present, prints = self._table[:, PRESENT], self._table[:, FINGERPRINT]
+        if not present.any():
+            self.close()
+        elif not self._input.own and (not present.all() or (prints != prints[0]).any()):
+            odd = int(np.argmin(present) if not present.all() else np.argmax(prints != prints[0]))
+            problem = (
+                "has run out of batches" if not present.all() else "has other rows than rank 0"
+            )
+            raise DataError(
+                f"At batch {self._taken + 1}, replica {odd} {problem}. Each worker takes its part "
+                "of the same batch, so all must make the same dataset, in the same order.\n"
+                "If each worker reads rows of its own, say so: use .shard(), or set the "
+                "dataset's auto_shard_policy option to OFF."
+            )
+
+    def position(self) -> dict[str, Any]:
+        if self._iterator is None:
+            return {
+                "passes": self._passes,
+                "taken": 0,
+                "epochs": [o.epochs.epoch for o in self._origins],
+            }
+        return {"passes": self._passes - 1, "taken": self._taken, "epochs": self._first_epochs}
+
+    def seek(self, position: dict[str, Any]) -> None:
+        shuffles = any("Shuffle" in type(s).__name__ for s in pipeline_stages(self._dataset))
+        for _ in range(position["passes"] * shuffles):  # tf.data reseeds for each iterator
+            next(iter(self._input.adapted.dataset), None)
+        for origin, epoch in zip(self._origins, position["epochs"], strict=False):
+            origin.epochs.epoch = epoch
+        self._passes = position["passes"]
+        if position["taken"] and isinstance(position["taken"], int):
+            self._open(position["taken"])
+
+    def settle(self, logs: Logs) -> Logs:
+        return logs
+
+
+def _announcer(group: Group, own: bool, structure: Specs, columns: Columns) -> Callable[..., Any]:
+    local = len(group.devices)
+
+    @tf.autograph.experimental.do_not_convert
+    def announce(*parts: Tensors) -> tuple[Any, ...]:
+        batch = tuple(parts) if type(structure) is tuple else parts[0]
+        first, count = (0, local) if own else (group.first, group.size)
+        slices = cut_batch(batch, first, local, count)
+        mark = 0 if own or group.workers.count == 1 else fingerprint(batch)
+        components = [components_of(part) for part in slices]
+        announcements = [
+            columns.announce(rows_of(part), mark, tensors)
+            for part, tensors in zip(slices, components, strict=True)
+        ]
+        return *announcements, *(tensor for tensors in components for tensor in tensors)
+
+    return announce

@@ -1,0 +1,111 @@
+"""Child process, on the chief: partitioning large Embedding tables over the servers."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+from tensorflow.python.distribute import sharded_variable
+
+from sparktf._compat import AnyTensor, Embedding, Patch, Stock, is_on_servers, replace
+
+# A smaller table costs more in calls to further servers than it saves.
+SHARD_BYTES = 256 << 10
+_Store = Mapping[str, NDArray[Any]]
+
+
+class ShardedVariable(sharded_variable.ShardedVariable):
+    """One table for Keras 3's Embedding, whose parts are the layer's weights."""
+
+    def __array__(
+        self, dtype: np.dtype[Any] | None = None, copy: bool | None = None
+    ) -> NDArray[Any]:
+        return self.numpy()
+
+
+class TablePartitioner:
+    """A strategy's partitioner that divides tables, and leaves all other weights whole."""
+
+    def __init__(self, servers: int) -> None:
+        sized = tf.distribute.experimental.partitioners.MinSizePartitioner
+        self._by_size = sized(SHARD_BYTES, servers)
+        self._thread = threading.local()
+
+    def __call__(self, shape: tf.TensorShape, dtype: tf.DType, axis: int = 0) -> list[int]:
+        is_table = getattr(self._thread, "creates_table", False)
+        return self._by_size(shape, tf.as_dtype(dtype)) if is_table else [1] * len(shape)
+
+    def patch_tf_keras(self) -> None:
+        @replace(Patch.CREATE_TABLE, "tf_keras")
+        def add_weight(
+            stock: Stock, layer: Embedding, *args: object, **kwargs: object
+        ) -> tf.Variable:
+            self._thread.creates_table = _is_divisible(layer)
+            try:
+                table = stock(layer, *args, **kwargs)
+            finally:
+                self._thread.creates_table = False
+            for part in getattr(table, "variables", ()):
+                vars(part)["sparktf_table"] = table
+            return table
+
+        @replace(Patch.LOAD_METRIC)
+        def load(stock: Stock, metric: object, store: _Store) -> None:
+            if len(store.keys()):
+                stock(metric, store)
+
+        _load_whole_tables("tf_keras", "embeddings")
+
+    def patch_keras3(self) -> None:
+        replace(Patch.CREATE_TABLE, "keras")(self._add_keras3_weight)
+
+        @replace(Patch.LOOK_UP)
+        def call(stock: Stock, layer: Embedding, inputs: AnyTensor) -> AnyTensor:
+            if not isinstance(layer._embeddings, ShardedVariable):
+                return stock(layer, inputs)
+            ids = inputs if inputs.dtype in ("int32", "int64") else tf.cast(inputs, "int32")
+            rows = tf.nn.embedding_lookup(layer._embeddings.variables, ids)
+            return tf.cast(rows, layer.compute_dtype)
+
+        _load_whole_tables("keras", "_embeddings")
+
+    def _add_keras3_weight(
+        self, stock: Stock, layer: Embedding, *args: object, **options: Any
+    ) -> tf.Variable:
+        if not (is_on_servers() and options.get("name") == "embeddings" and _is_divisible(layer)):
+            return stock(layer, *args, **options)
+        shape, dtype = options["shape"], layer.variable_dtype
+        count = self._by_size(tf.TensorShape(shape), tf.as_dtype(dtype))[0]
+        if count == 1:
+            return stock(layer, *args, **options)
+        sizes = [shape[0] // count + (at < shape[0] % count) for at in range(count)]
+        with tf.init_scope():
+            parts = tf.split(options["initializer"](shape, dtype=dtype), sizes)
+        weights = []
+        for at, part in enumerate(parts):
+            own = {"name": f"embeddings_{at}", "shape": tuple(part.shape), "initializer": "zeros"}
+            weights.append(stock(layer, **{**options, **own}))
+            with tf.init_scope():
+                weights[-1].assign(part)
+        table = ShardedVariable([weight.value for weight in weights])
+        for weight in weights:
+            weight.__dict__["sparktf_table"] = table
+        return table
+
+
+def _load_whole_tables(flavour: str, attribute: str) -> None:
+    @replace(Patch.LOAD_TABLE, flavour)
+    def load(stock: Stock, layer: Embedding, store: _Store) -> object:
+        table = getattr(layer, attribute, None)
+        if isinstance(table, sharded_variable.ShardedVariable):
+            return table.assign(tf.constant(store["0"][...]))
+        return stock(layer, store)
+
+
+def _is_divisible(layer: Embedding) -> bool:
+    needs_whole = layer.embeddings_constraint or getattr(layer, "lora_rank", None)
+    return not needs_whole and not hasattr(layer, "tie_weights")

@@ -1,0 +1,237 @@
+"""Child process, under parameter servers: a converter's dataset that can run in any process.
+
+`from_generator` calls back into the process that built it. Here the pipeline starts from a signed
+recipe, and calls functions that every process of the run has registered under the same names.
+"""
+
+from __future__ import annotations
+
+import functools
+import hmac
+import itertools
+import pickle
+import secrets
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+from numpy.typing import NDArray
+from tensorflow.python.ops import script_ops
+
+from sparktf._platform import arrow
+from sparktf.io._reading import (
+    BlockReader,
+    Epochs,
+    EqualBatches,
+    Piece,
+    SpillSource,
+    even_shares,
+    plan_batches,
+    plan_pieces,
+    set_chunk_source,
+    unpack_leaf,
+)
+
+MARK = b"sparktf recipe "
+_OPEN_STREAMS = 16
+_READERS = 128
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """`epochs` lacks its reader, which is made from `reading` where the recipe is used."""
+
+    name: bytes
+    reading: tuple[Any, ...]
+    epochs: Epochs
+    part: tuple[int, int] | None = None
+
+
+class DatasetRegistry:
+    """Signs a dataset's recipe on the chief, and reads its rows in any process."""
+
+    def __init__(self, key: bytes, frames: Mapping[str, SpillSource]) -> None:
+        self._key, self._frames = key, frames
+        self._local: weakref.WeakValueDictionary[bytes, Epochs] = weakref.WeakValueDictionary()
+        self._readers: OrderedDict[Any, BlockReader] = OrderedDict()
+        self._streams: OrderedDict[int, tuple[Epochs, Iterator[Any]]] = OrderedDict()
+        self._handles = itertools.count()
+        self._epochs = functools.lru_cache(_OPEN_STREAMS)(self._epochs_of)
+        self._callbacks = {"open": self._open, "next": self._next, "spill": self._spill}
+        for name, callback in self._callbacks.items():
+            script_ops._py_funcs._funcs[f"sparktf_{name}"] = callback
+
+    def _sign(self, value: object) -> bytes:
+        data = pickle.dumps(value)
+        return MARK + hmac.digest(self._key, data, "sha256") + data + b"."  # NumPy drops end zeros
+
+    def _verify(self, signed: bytes | NDArray[np.object_]) -> Any:
+        data = bytes(np.asarray(signed, object).item())[len(MARK) : -1]
+        if not hmac.compare_digest(data[:32], hmac.digest(self._key, data[32:], "sha256")):
+            raise PermissionError("this recipe is not from the run's chief")
+        return pickle.loads(data[32:])
+
+    def chunks(self, epochs: Epochs, specs: Sequence[Any]) -> tf.data.Dataset:
+        """Takes the place of `from_generator`."""
+        name = secrets.token_bytes(16)
+        self._local[name] = epochs
+        source, *rest = epochs.reader.arguments
+        reading = (source.name if isinstance(source, WorkersRows) else source, *rest)
+        signed = self._sign(_Recipe(name, reading, replace(epochs, reader=None)))  # type: ignore[arg-type]
+        plain = tf.autograph.experimental.do_not_convert
+
+        def stream(signed: tf.Tensor) -> tf.data.Dataset:
+            (handle,) = _call("open", signed, [tf.int64])
+
+            def read(_: object) -> Any:
+                parts = _call("next", handle, [spec.dtype for spec in specs])
+                return tuple(map(tf.ensure_shape, parts, [spec.shape for spec in specs]))
+
+            endless = tf.data.Dataset.from_tensors(0).repeat().map(plain(read))
+            return endless.take_while(plain(lambda shape, *_: shape[0] > 0))
+
+        dataset = tf.data.Dataset.from_tensors(signed).flat_map(plain(stream))
+        vars(dataset)["sparktf_epochs"] = epochs
+        return dataset
+
+    def sign_part(self, signed: bytes, part: tuple[int, int] | None, epoch: int) -> bytes:
+        """The signed recipe of one of several parts of the same rows, from the given epoch on."""
+        recipe = self._verify(signed)
+        return self._sign(replace(recipe, part=part, epochs=replace(recipe.epochs, epoch=epoch)))
+
+    def _epochs_of(self, signed: bytes) -> Epochs:
+        recipe = self._verify(signed)
+        if recipe.name in self._local:
+            return self._local[recipe.name]
+        (source, pieces, *rest), epochs = recipe.reading, recipe.epochs
+        if isinstance(source, str):
+            source = self._frames[source]
+            pieces = source.pieces(source.index, len(source.counts), None)
+            drops = sum(batches.size * batches.steps for batches in epochs.schedule) < source.rows
+            schedule = plan_batches(
+                [source.counts[source.index]], 0, epochs.schedule[0].size, drops
+            )
+        elif recipe.part is not None:
+            pieces, schedule = cut(pieces, epochs.schedule, *recipe.part)
+        else:
+            schedule = epochs.schedule
+        key = (recipe.name, recipe.part)
+        reader = self._readers.pop(key, None) or BlockReader(source, pieces, *rest)
+        _remember(self._readers, key, reader, _READERS)
+        seed = epochs.seed and (epochs.seed[0], recipe.part[0] if recipe.part else epochs.seed[1])
+        return replace(epochs, reader=reader, schedule=schedule, seed=seed)
+
+    def _open(self, signed: bytes | NDArray[np.object_]) -> np.int64:
+        handle, epochs = next(self._handles), self._epochs(np.asarray(signed, object).item())
+        _remember(self._streams, handle, (epochs, epochs()), _OPEN_STREAMS)
+        return np.int64(handle)
+
+    def _next(self, handle: np.int64) -> tuple[NDArray[Any], ...]:
+        epochs, stream = self._streams[int(handle)]
+        self._streams.move_to_end(int(handle))
+        chunk = next(stream, None)
+        if chunk is not None:
+            return chunk
+        del self._streams[int(handle)]
+        empty = zip(epochs.reader.empty().columns, epochs.leaves, strict=True)
+        parts = [part for column, leaf in empty for part in unpack_leaf(arrow.plain(column), leaf)]
+        return np.zeros(2, np.int64), *parts
+
+    def _spill(self, signed: bytes | NDArray[np.object_]) -> NDArray[np.uint8]:
+        """The sizes of this worker's blocks of a DataFrame, or the rows of one of them."""
+        name, piece, columns = self._verify(signed)
+        source = self._frames[name]
+        if piece is None:
+            return np.array([block[1] for block in source.blocks], np.int64).view(np.uint8)
+        return np.frombuffer(arrow.serialize(next(source.read(piece, columns, 0))), np.uint8)
+
+    def ask(self, worker: int, *request: object) -> bytes:
+        with tf.device(f"/job:worker/replica:0/task:{worker}/device:CPU:0"):
+            return _call("spill", self._sign(request), [tf.uint8])[0].numpy().tobytes()
+
+
+class WorkersRows:
+    """A DataFrame passed to `run`, as the chief reads it for `adapt` or `predict`."""
+
+    def __init__(
+        self, registry: DatasetRegistry, name: str, spilled: SpillSource, workers: int
+    ) -> None:
+        self.name, self._registry, self._workers = name, registry, workers
+        self.schema, self.profile, self.rows = spilled.schema, spilled.profile, spilled.rows
+
+    @functools.cached_property
+    def _blocks(self) -> list[tuple[int, int, int]]:
+        return [
+            (worker, at, int(rows))
+            for worker in range(self._workers)
+            for at, rows in enumerate(
+                np.frombuffer(self._registry.ask(worker, self.name, None, None), np.int64)
+            )
+        ]
+
+    def shares(self, workers: int) -> list[int]:
+        return even_shares(self.rows, workers)
+
+    def pieces(self, index: int, workers: int, seed: int | None) -> list[Piece]:
+        return plan_pieces(np.array([p[2] for p in self._blocks]), index, workers, seed)
+
+    def check(self, pieces: Sequence[Piece]) -> None:
+        """A lost worker ends the run."""
+
+    def read(self, piece: Piece, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
+        worker, at, _ = self._blocks[piece.group]
+        yield arrow.deserialize(
+            self._registry.ask(worker, self.name, replace(piece, group=at), columns)
+        )
+
+
+def cut(
+    pieces: Sequence[Piece], schedule: Sequence[EqualBatches], part: int, parts: int
+) -> tuple[list[Piece], list[EqualBatches]]:
+    """One of several parts of an epoch. Each has whole batches, so no step is added."""
+    steps = even_shares(sum(batches.steps for batches in schedule), parts)
+    skip, left, first, mine = sum(steps[:part]), steps[part], 0, []
+    for batches in schedule:
+        skipped = min(skip, batches.steps)
+        taken = min(left, batches.steps - skipped)
+        skip, left, first = skip - skipped, left - taken, first + skipped * batches.size
+        mine += [EqualBatches(batches.size, taken)] * bool(taken)
+    last, at, chosen = first + sum(batches.size * batches.steps for batches in mine), 0, []
+    if (
+        part == parts - 1
+    ):  # with the rows that drop_remainder leaves out, a different few each epoch
+        last = sum(piece.stop - piece.start for piece in pieces)
+    for piece in pieces:
+        start, stop = max(first - at, 0), min(last - at, piece.stop - piece.start)
+        if stop > start:
+            chosen.append(Piece(piece.group, piece.start + start, piece.start + stop))
+        at += piece.stop - piece.start
+    return chosen, mine
+
+
+def _call(name: str, argument: tf.Tensor | bytes, dtypes: Sequence[Any]) -> list[tf.Tensor]:
+    return tf.raw_ops.PyFunc(input=[argument], token=f"sparktf_{name}", Tout=dtypes)
+
+
+def _remember(recent: OrderedDict[Any, Any], key: Hashable, value: object, most: int) -> None:
+    recent[key] = value
+    while len(recent) > most:
+        recent.popitem(last=False)
+
+
+_registry: list[DatasetRegistry] = []
+
+
+def register_datasets(key: bytes, frames: Mapping[str, SpillSource]) -> DatasetRegistry:
+    _registry[:] = [DatasetRegistry(key, frames)]
+    set_chunk_source(_registry[0].chunks)
+    return _registry[0]
+
+
+def registry() -> DatasetRegistry:
+    return _registry[0]

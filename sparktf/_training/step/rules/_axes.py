@@ -1,0 +1,66 @@
+"""Child process: which axes of an op's inputs become which of its outputs.
+
+These rules are pure. Each labels the axes as an einsum would: the entries at one place along a
+label are computed from the inputs' entries at that place alone. An axis without a label is needed
+whole. A label that the outputs lack is reduced over, and the outputs are then partial.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from sparktf._training.step._entries import NotKnown, rank
+from sparktf._training.step._placements import Call, Value
+from sparktf._training.step._sizes import Size
+
+# An axis of an output may give its size in place of a label.
+Labels = Sequence[str | Size | None]
+
+
+@dataclass(frozen=True)
+class Axes:
+    inputs: Sequence[Labels]  # may stop short: the other inputs are needed whole
+    outputs: Sequence[Labels]
+    combine: str | None = None
+    shapes: Mapping[int, Labels] = field(default_factory=dict)  # inputs that hold an output's dims
+    broadcasts: bool = False  # so two axes with one label need not be of one size
+    needs_a_row: bool = False  # oneDNN's kernels get the shape of an empty result wrong
+
+
+Rule = Callable[[Call], Axes]
+
+
+class AxesRules(dict[str, Rule]):
+    def rule(self, kinds: str) -> Callable[[Rule], Rule]:
+        def register(rule: Rule) -> Rule:
+            self.update(dict.fromkeys(kinds.split(), rule))
+            return rule
+
+        return register
+
+
+def numbered(count: int, name: str = "x") -> tuple[str, ...]:
+    return tuple(f"{name}{at}" for at in range(count))
+
+
+def labels_of(value: Value, *without: int) -> tuple[str | None, ...]:
+    """A label for each axis but those named."""
+    count = rank(value)
+    skipped = {axis % count for axis in without} if count else set()
+    return tuple(None if at in skipped else label for at, label in enumerate(numbered(count)))
+
+
+def aligned(shape: Sequence[Size], out: Labels) -> Labels:
+    """The labels of an operand that is broadcast to `out`."""
+    if len(shape) > len(out):
+        raise NotKnown
+    ends = zip(shape, out[len(out) - len(shape) :], strict=True)
+    return [None if size == 1 else label for size, label in ends]
+
+
+def entry_by_entry(call: Call) -> Axes:
+    labels = labels_of(call.inputs[0])
+    if any(rank(value) != len(labels) for value in call.inputs):
+        raise NotKnown
+    return Axes([labels] * len(call.inputs), [labels])

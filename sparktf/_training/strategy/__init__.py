@@ -1,0 +1,49 @@
+"""Child process: the replicas and their devices, and what we change in tf.distribute."""
+
+from sparktf._training.strategy._batches import (
+    any_size,
+    assemble_batch,
+    cut_batch,
+    fingerprint,
+    fixed_rows,
+    no_rows,
+    rows_of,
+    scaled_spec,
+    take_rows,
+)
+from sparktf._training.strategy._collectives import REPLICAS_KEY, Group, Workers, instance_key_terms
+from sparktf._training.strategy._devices import all_workers, group_of
+from sparktf._training.strategy._install import patch_keras, patch_tensorflow
+from sparktf._training.strategy._replica import (
+    StepContext,
+    WholeBatchReplica,
+    current_replica,
+    is_total,
+)
+from sparktf._training.strategy._variables import create_eagerly, mirrored_of
+
+__all__ = [
+    "REPLICAS_KEY",
+    "Group",
+    "StepContext",
+    "WholeBatchReplica",
+    "Workers",
+    "all_workers",
+    "any_size",
+    "assemble_batch",
+    "create_eagerly",
+    "current_replica",
+    "cut_batch",
+    "fingerprint",
+    "fixed_rows",
+    "group_of",
+    "instance_key_terms",
+    "is_total",
+    "mirrored_of",
+    "no_rows",
+    "patch_keras",
+    "patch_tensorflow",
+    "rows_of",
+    "scaled_spec",
+    "take_rows",
+]

@@ -1,0 +1,46 @@
+"""Driver: writing a DataFrame to a cache folder of its own."""
+
+from __future__ import annotations
+
+import re
+
+from pyspark.sql import DataFrame, Observation
+from pyspark.sql import functions as F
+
+from sparktf._platform import sessions, storage
+from sparktf._platform.folders import CACHE_REMEDY, new_folder, not_shared
+from sparktf.io._parquet._source import ParquetSource
+from sparktf.io._parquet._survey import survey
+
+# Small row groups let a worker read little beyond its own share.
+ROW_GROUP_BYTES = 2 << 20
+CODECS = ("uncompressed", "none", "snappy", "gzip", "lz4", "zstd")
+# The defaults refuse old dates, or shift them to a calendar that only Spark reads.
+_TIME_SETTINGS = {
+    "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",
+    "spark.sql.parquet.datetimeRebaseModeInWrite": "CORRECTED",
+}
+
+
+def write_cache(
+    df: DataFrame, parent: str, group_bytes: int, codec: str
+) -> tuple[str, ParquetSource]:
+    spark = df.sparkSession
+    with new_folder(spark, parent) as url:
+        counted = None
+        if storage.is_local(url) and not (
+            sessions.on_one_host(spark) or sessions.is_connect(spark)
+        ):
+            # The probe may miss an executor, which would then keep its rows to itself.
+            counted = Observation()
+            df = df.observe(counted, F.count(F.lit(1)).alias("rows"))
+        has_times = re.search("date|timestamp", df.schema.simpleString())
+        with sessions.settings(spark, _TIME_SETTINGS if has_times else {}):
+            writer = df.write.option("parquet.block.size", group_bytes)
+            # In small row groups, most dictionaries of scalars are built only to be thrown away.
+            writer = writer.option("parquet.enable.dictionary", "array" in df.schema.simpleString())
+            writer.option("compression", codec).parquet(f"{url}/data")
+        source = survey(f"{url}/data", spark)
+        if counted is not None and counted.get["rows"] != source.rows:
+            raise not_shared(url, CACHE_REMEDY)
+        return url, source

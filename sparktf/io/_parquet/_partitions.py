@@ -1,0 +1,45 @@
+"""Driver: the columns that Hive's `key=value` folders stand for."""
+
+from __future__ import annotations
+
+import datetime
+import re
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.dataset as ds
+
+
+def columns(names: Sequence[str]) -> dict[str, pa.Array]:
+    """Each key's value for each of these files, by their paths below the table's folder."""
+    keys = [unquote(key) for name in names for key in re.findall(r"([^/=]*)=[^/]*/", name)]
+    if not keys:
+        return {}
+    # Left to infer the types, Arrow would read "007" as 7.
+    texts = pa.schema(dict.fromkeys(keys, pa.string()))
+    hive = ds.HivePartitioning(texts)
+    found = [ds.get_partition_keys(hive.parse(f"/{name}")) for name in names]
+    return {key: _typed([values.get(key) for values in found]) for key in texts.names}
+
+
+def _typed(texts: list[str | None]) -> pa.Array:
+    """Folder names as integers, doubles or dates where that loses nothing ("007" stays text)."""
+    attempts: list[tuple[Any, pa.DataType]] = [
+        (int, pa.int32()),
+        (int, pa.int64()),
+        (float, pa.float64()),
+        (datetime.date.fromisoformat, pa.date32()),
+    ]
+    for parse, kind in attempts:
+        try:
+            values = [None if text is None else parse(text) for text in texts]
+            # Months and hours are padded to two digits, and are numbers all the same.
+            if all(
+                t is None or t in (str(v), f"{v!s:0>2}") for t, v in zip(texts, values, strict=True)
+            ):
+                return pa.array(values, kind)
+        except (ValueError, OverflowError):
+            continue
+    return pa.array(texts, pa.string())

@@ -1,0 +1,68 @@
+"""Any process: from a source of rows to each worker's shuffled batches in tf.data."""
+
+from typing import TYPE_CHECKING
+
+import lazy_loader
+
+if TYPE_CHECKING:
+    from sparktf.io._reading._packing import unpack_leaf
+    from sparktf.io._reading._pipeline import (
+        converter_datasets,
+        is_converter_dataset,
+        is_share,
+        pipeline_stages,
+    )
+    from sparktf.io._reading._reader import BLOCK_BYTES, CHUNK_BYTES, WINDOW_BYTES, BlockReader
+    from sparktf.io._reading._sharding import (
+        EqualBatches,
+        Piece,
+        even_shares,
+        plan_batches,
+        plan_pieces,
+    )
+    from sparktf.io._reading._spill import SpillSource
+    from sparktf.io._reading._table import Table, nest, own_shard
+    from sparktf.io._reading._tf_dataset import Epochs, cut_batches, mark_start, set_chunk_source
+else:  # only some of them may import TensorFlow
+    __getattr__, __dir__, _ = lazy_loader.attach(
+        __name__,
+        submod_attrs={
+            "_packing": ["unpack_leaf"],
+            "_pipeline": [
+                "converter_datasets",
+                "is_converter_dataset",
+                "is_share",
+                "pipeline_stages",
+            ],
+            "_reader": ["BLOCK_BYTES", "BlockReader", "CHUNK_BYTES", "WINDOW_BYTES"],
+            "_sharding": ["EqualBatches", "Piece", "even_shares", "plan_batches", "plan_pieces"],
+            "_spill": ["SpillSource"],
+            "_table": ["Table", "nest", "own_shard"],
+            "_tf_dataset": ["Epochs", "cut_batches", "mark_start", "set_chunk_source"],
+        },
+    )
+
+__all__ = [
+    "BLOCK_BYTES",
+    "CHUNK_BYTES",
+    "WINDOW_BYTES",
+    "BlockReader",
+    "Epochs",
+    "EqualBatches",
+    "Piece",
+    "SpillSource",
+    "Table",
+    "converter_datasets",
+    "cut_batches",
+    "even_shares",
+    "is_converter_dataset",
+    "is_share",
+    "mark_start",
+    "nest",
+    "own_shard",
+    "pipeline_stages",
+    "plan_batches",
+    "plan_pieces",
+    "set_chunk_source",
+    "unpack_leaf",
+]

@@ -1,0 +1,205 @@
+"""Any process: `dataset()`, for converters and for DataFrames passed to a runner."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from sparktf import _context
+from sparktf._checks import whole_number
+from sparktf._context import Role
+from sparktf.errors import DataError
+from sparktf.io._reading import _sharding
+from sparktf.io._reading._reader import WINDOW_BYTES, BlockReader
+from sparktf.io._reading._source import Source
+from sparktf.io._schema import ITEM, Leaf, ValueFacts, is_row, plan_leaves, require_columns
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+Selection = str | Sequence[str] | None
+
+
+class Table:
+    """Rows that can be streamed into tf.data."""
+
+    def __init__(self, source: Source, dtype: str | None) -> None:
+        self._source = source
+        self._dtype = dtype
+
+    def __len__(self) -> int:
+        """The number of rows, over all workers."""
+        return self._source.rows
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the columns."""
+        return list(self._source.schema.names)
+
+    def dataset(
+        self,
+        batch_size: int,
+        *,
+        features: Selection = None,
+        label: Selection = None,
+        weight: Selection = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        fill: Mapping[str, Any] | None = None,
+        drop_remainder: bool = False,
+        shard: tuple[int, int] | None = None,
+        ragged: Selection = None,
+        pad: Mapping[str, int | Sequence[int] | None] | None = None,
+        shuffle_bytes: int = WINDOW_BYTES,
+    ) -> tf.data.Dataset:
+        """Return one epoch of batches. Each new iteration is the next epoch.
+
+        Args:
+            batch_size: Rows in a step, over all workers.
+            features: A name gives a tensor, a list a dict, and None a dict of the other columns.
+            label: Makes each element `(x, y)`. A name or a list.
+            weight: Makes each element `(x, y, w)`.
+            shuffle: Mix the rows anew each epoch, as `seed` decides.
+            fill: The value that stands in for nulls, by column. Any other null is an error.
+            drop_remainder: Leave out a last batch that is short.
+            shard: `(index, count)`. By default this worker's share, or all rows outside a run.
+            ragged: Array columns to give as ragged tensors even where all lengths agree.
+            pad: Array columns to give as dense tensors, padded with zeros or empty strings to a
+                length, or to the longest for None. Nothing is ever cut off.
+            shuffle_bytes: The size of the window within which rows are shuffled.
+        """
+        batch_size = whole_number("batch_size", batch_size)
+        shuffle_bytes = whole_number("shuffle_bytes", shuffle_bytes)
+        seed = whole_number("seed", seed, minimum=0) % 2**32
+        index, workers = own_shard(shard)
+        fill, pad = dict(fill or {}), dict(pad or {})
+        parts = self._select(features, label, weight)
+        names = list(dict.fromkeys(name for part in parts for name in _names(part)))
+        require_columns([*fill, *pad], self.columns)
+        leaves = self._leaves(names, fill, _names(ragged))
+        padding = [self._padding(leaf, pad, fill) for leaf in leaves]
+        schedule = _sharding.plan_batches(
+            self._source.shares(workers), index, batch_size, drop_remainder
+        )
+        if not schedule:
+            raise DataError(
+                f"drop_remainder=True leaves nothing of {len(self)} rows in batches of "
+                f"{batch_size}. Use a smaller batch_size."
+            )
+        pieces = self._source.pieces(index, workers, seed if shuffle else None)
+        self._source.check(pieces)
+
+        import tensorflow as tf
+
+        from sparktf.io._reading import _tf_dataset
+
+        def arrange(tensors: list[Any]) -> Any:
+            padded = [
+                tensor if lengths is None else _tf_dataset.pad(tensor, lengths)
+                for tensor, lengths in zip(tensors, padding, strict=True)
+            ]
+            columns = nest(leaves, padded)
+            element = tuple(
+                columns[part] if isinstance(part, str) else {name: columns[name] for name in part}
+                for part in parts
+            )
+            return element if len(element) > 1 else element[0]
+
+        reader = BlockReader(self._source, pieces, leaves, fill)
+        order = (seed, index) if shuffle else None
+        epochs = _tf_dataset.Epochs(reader, leaves, schedule, order, shuffle_bytes)
+        steps = tf.data.experimental.assert_cardinality(sum(batches.steps for batches in schedule))
+        dataset = _tf_dataset.cut_batches(epochs, arrange).apply(steps)
+        return _tf_dataset.mark_start(
+            dataset, workers > 1, epochs, lambda: self._source.check(pieces)
+        )
+
+    def _select(
+        self, features: Selection, label: Selection, weight: Selection
+    ) -> list[str | Sequence[str]]:
+        if weight is not None and label is None:
+            raise ValueError("weight needs a label: the element is (features, label, weight).")
+        if features is None:
+            taken = {*_names(label), *_names(weight)}
+            features = [name for name in self.columns if name not in taken]
+        parts = [part for part in (features, label, weight) if part is not None]
+        for part in parts:
+            require_columns(_names(part), self.columns)
+            if not _names(part):
+                raise DataError(f"No column is selected. The columns are {self.columns}.")
+        return parts
+
+    def _leaves(
+        self, names: Sequence[str], fill: Mapping[str, Any], ragged: Sequence[str] = ()
+    ) -> list[Leaf]:
+        source = self._source
+        require_columns(ragged, self.columns)
+        if not source.rows:
+            raise DataError(
+                f"The data set is empty: the columns {list(names)} have no rows. "
+                "Check the filters and joins that made the DataFrame."
+            )
+        leaves = []
+        for name in names:
+            kind = source.schema.field(name).type
+            found = plan_leaves(name, kind, source.profile, self._dtype, fill.get(name))
+            if name in ragged:
+                if not any(leaf.dims for leaf in found):
+                    raise DataError(f"Column {name!r} is not an array, so it cannot be ragged.")
+                found = [replace(leaf, dims=(None,) * len(leaf.dims)) for leaf in found]
+            leaves += found
+        return leaves
+
+    def _padding(
+        self, leaf: Leaf, pad: Mapping[str, int | Sequence[int] | None], fill: Mapping[str, Any]
+    ) -> list[int] | None:
+        name = leaf.path[0]
+        if name not in pad or (not leaf.dims and len(leaf.keys) > 1):
+            return None
+        levels = [leaf.path[:at] for at, step in enumerate(leaf.path) if at and step == ITEM]
+        if not levels:
+            raise DataError(f"Column {name!r} is not an array, so it cannot be padded.")
+        longest = [self._source.profile.get(path, ValueFacts()).longest or 0 for path in levels]
+        if is_row(fill.get(name)):
+            longest[0] = max(longest[0], len(fill[name]))
+        asked = pad[name]
+        given = [] if asked is None else list(asked) if isinstance(asked, Sequence) else [asked]
+        lengths = [whole_number("pad", n) for n in given] + longest[len(given) :]
+        if len(lengths) > len(longest) or any(n < m for n, m in zip(lengths, longest, strict=True)):
+            raise DataError(
+                f"Column {name!r} has arrays as long as {longest}, which pad={asked} cannot hold. "
+                "Pad to more, or shorten them in Spark with slice()."
+            )
+        return lengths
+
+
+def nest(leaves: Sequence[Leaf], tensors: Sequence[Any]) -> dict[str, Any]:
+    """Tensors by column, with a dict for each struct and map."""
+    columns: dict[str, Any] = {}
+    for leaf, tensor in zip(leaves, tensors, strict=True):
+        place = columns
+        for key in leaf.keys[:-1]:
+            place = place.setdefault(key, {})
+        place[leaf.keys[-1]] = tensor
+    return columns
+
+
+def _names(selection: Selection) -> list[str]:
+    if selection is None:
+        return []
+    if isinstance(selection, Mapping) or not hasattr(selection, "__len__"):
+        raise TypeError(f"Columns are given as a name or a list of names, not {selection!r}.")
+    return [selection] if isinstance(selection, str) else list(selection)
+
+
+def own_shard(shard: tuple[int, int] | None) -> tuple[int, int]:
+    if shard is None:
+        worker = _context.current
+        return (worker.rank, worker.world_size) if worker and worker.role == Role.WORKER else (0, 1)
+    if not isinstance(shard, Sequence) or len(shard) != 2:
+        raise TypeError(f"shard must be (index, count), not {shard!r}.")
+    index, count = whole_number("shard index", shard[0], 0), whole_number("shard count", shard[1])
+    if index >= count:
+        raise ValueError(f"shard={shard}: the index must be below the count.")
+    return index, count

@@ -1,0 +1,125 @@
+"""Any process with TensorFlow: a reader's stream as a tf.data.Dataset of batches."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.data.ops.dataset_ops import UnaryUnchangedStructureDataset
+
+from sparktf._platform import arrow
+from sparktf.io._reading import _packing
+from sparktf.io._reading._reader import CHUNK_BYTES, BlockReader, Rows
+from sparktf.io._reading._sharding import EqualBatches
+from sparktf.io._schema import Leaf
+
+
+@dataclass
+class Epochs:
+    """Each call is the next epoch, as chunks of equal batches that the graph cuts apart."""
+
+    reader: BlockReader
+    leaves: Sequence[Leaf]
+    schedule: Sequence[EqualBatches]
+    seed: tuple[int, int] | None  # the user's, and the shard's index
+    window_bytes: int  # 0 shuffles whole row groups only
+    endless: bool = False  # repeat `schedule` for ever
+    epoch: int = 0
+
+    def __call__(self) -> Iterator[tuple[Any, ...]]:
+        rows = Rows(self._tables())
+        for batches in itertools.cycle(self.schedule) if self.endless else self.schedule:
+            most = max(1, CHUNK_BYTES // (self.reader.row_bytes * max(batches.size, 1)))
+            for done in range(0, batches.steps, most):
+                steps = min(most, batches.steps - done)
+                table = rows.take(steps * batches.size) if batches.size else self.reader.empty()
+                parts: list[Any] = [np.array([steps, batches.size], np.int64)]
+                for column, leaf in zip(table.columns, self.leaves, strict=True):
+                    parts += _packing.unpack_leaf(arrow.plain(column), leaf)
+                yield tuple(parts)
+
+    def _tables(self) -> Iterator[Any]:
+        """Epoch after epoch, for as long as `schedule` asks for rows."""
+        while True:
+            epoch, self.epoch = self.epoch, self.epoch + 1
+            random = None if self.seed is None else np.random.RandomState([*self.seed, epoch])
+            if random is not None and self.window_bytes:
+                yield from self.reader.shuffled(random, self.window_bytes)
+            else:
+                yield from self.reader.in_order(random)
+
+
+class ShardDataset(UnaryUnchangedStructureDataset):
+    """Marks the start of a pipeline, so that training knows whether it is one worker's share."""
+
+    def __init__(
+        self, dataset: Any, is_share: bool, epochs: Epochs | None, check: Callable[[], None]
+    ) -> None:
+        self._input_dataset = dataset
+        self.is_share, self.epochs, self.check = is_share, epochs, check
+        super().__init__(dataset, dataset._variant_tensor)
+
+    def __iter__(self) -> Any:
+        self.check()  # raised inside the pipeline, a DataError would become one of TensorFlow's
+        return super().__iter__()
+
+
+def mark_start(
+    dataset: Any, is_share: bool, epochs: Epochs | None, check: Callable[[], None] = lambda: None
+) -> ShardDataset:
+    if is_share:
+        options = tf.data.Options()
+        options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+        dataset = dataset.with_options(options)
+    return ShardDataset(dataset, is_share, epochs, check)
+
+
+def _from_generator(epochs: Epochs, specs: Sequence[tf.TensorSpec]) -> tf.data.Dataset:
+    return tf.data.Dataset.from_generator(epochs, output_signature=tuple(specs))
+
+
+_chunk_source: Callable[[Epochs, Sequence[tf.TensorSpec]], tf.data.Dataset] = _from_generator
+
+
+def set_chunk_source(source: Callable[[Epochs, Sequence[tf.TensorSpec]], tf.data.Dataset]) -> None:
+    """Under parameter servers a dataset must run in other processes, as a generator cannot."""
+    global _chunk_source
+    _chunk_source = source
+
+
+def cut_batches(epochs: Epochs, arrange: Callable[[list[Any]], Any]) -> Any:
+    """`arrange` puts one tensor for each leaf, with two leading dimensions, into an element."""
+
+    @tf.autograph.experimental.do_not_convert
+    def cut(shape: Any, *components: Any) -> Any:
+        stream, tensors = iter(components), []
+        for leaf in epochs.leaves:
+            rows = _packing.to_tensor(stream, leaf)
+            if leaf.ragged_rank:
+                splits = tf.range(shape[0] + 1) * shape[1]
+                tensors.append(tf.RaggedTensor.from_row_splits(rows, splits, validate=False))
+            else:
+                stacked = tf.reshape(rows, tf.concat([shape, tf.constant(leaf.dims, tf.int64)], 0))
+                stacked.set_shape((None, None, *leaf.dims))
+                tensors.append(stacked)
+        return tf.data.Dataset.from_tensor_slices(arrange(tensors))
+
+    specs = [tf.TensorSpec([2], tf.int64)]
+    for leaf in epochs.leaves:
+        specs += _packing.component_specs(leaf)
+    return _chunk_source(epochs, specs).prefetch(2).flat_map(cut)
+
+
+def pad(tensor: Any, lengths: Sequence[int]) -> Any:
+    """A chunk with each row padded to `lengths`."""
+    if isinstance(tensor, tf.RaggedTensor):
+        tensor = tensor.to_tensor(shape=[None, None, *lengths])
+    else:
+        extra = [[0, want - have] for want, have in zip(lengths, tensor.shape[2:], strict=True)]
+        blank = "" if tensor.dtype == tf.string else tf.zeros([], tensor.dtype)
+        tensor = tf.pad(tensor, [[0, 0], [0, 0], *extra], constant_values=blank)
+    return tf.ensure_shape(tensor, [None, None, *lengths])

@@ -1,0 +1,67 @@
+"""Any process: what a table's values show that its schema does not: lengths, nulls and range."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from sparktf._platform import arrow
+
+# A column's name, then a field's name for each struct and ITEM for each sequence on the way down.
+FieldPath = tuple[str, ...]
+ITEM = "[]"
+# The smallest double that rounds to float32's infinity.
+FLOAT32_LIMIT = float(np.finfo(np.float32).max) + 2.0**103
+
+
+class ValueFacts(NamedTuple):
+    """The facts about one path. `shortest` and `longest` are None where no length was seen."""
+
+    nulls: bool = False
+    shortest: int | None = None
+    longest: int | None = None
+    beyond_float32: bool = False
+    size: int = 0  # items of a sequence, or bytes of a string, in all
+
+    def merge(self, other: ValueFacts) -> ValueFacts:
+        return ValueFacts(
+            self.nulls or other.nulls,
+            min((n for n in (self.shortest, other.shortest) if n is not None), default=None),
+            max((n for n in (self.longest, other.longest) if n is not None), default=None),
+            self.beyond_float32 or other.beyond_float32,
+            self.size + other.size,
+        )
+
+
+Profile = dict[FieldPath, ValueFacts]
+
+
+def merge_facts(into: Profile, facts: Iterable[tuple[FieldPath, ValueFacts]]) -> None:
+    for path, seen in facts:
+        into[path] = into[path].merge(seen) if path in into else seen
+
+
+def observe_values(array: pa.Array, path: FieldPath) -> Iterable[tuple[FieldPath, ValueFacts]]:
+    array = arrow.plain(array)
+    kind, nulls = array.type, array.null_count > 0
+    if nulls and pa.types.is_nested(kind):
+        array = array.drop_null()
+    if arrow.is_sequence(kind):
+        sizes = arrow.lengths(array)
+        ends = (int(sizes.min()), int(sizes.max())) if len(sizes) else (None, None)
+        yield path, ValueFacts(nulls, ends[0], ends[1], size=int(sizes.sum()))
+        stored = array.flatten()[3] if arrow.is_vector(kind) else arrow.as_list(array)
+        yield from observe_values(stored.flatten(), (*path, ITEM))
+    elif pa.types.is_struct(kind):
+        yield path, ValueFacts(nulls)
+        for field, values in zip(kind, array.flatten(), strict=True):
+            yield from observe_values(values, (*path, field.name))
+    elif pa.types.is_float64(kind):
+        magnitude = np.abs(arrow.to_numpy(array))
+        beyond = np.isfinite(magnitude[magnitude >= FLOAT32_LIMIT]).any()
+        yield path, ValueFacts(nulls, beyond_float32=bool(beyond))
+    else:
+        yield path, ValueFacts(nulls, size=array.nbytes if arrow.is_bytes(kind) else 0)

@@ -1,0 +1,170 @@
+"""Driver and executors: TFRecord files as a DataFrame, with no jar."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import os
+import re
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import DataFrame
+from pyspark.sql import types as T
+from pyspark.sql.pandas.types import from_arrow_type
+
+from sparktf._platform import arrow, dataframes, jobs, sessions, shipping, storage
+from sparktf.errors import DataError
+from sparktf.io._tfrecords import _encoding
+
+_BATCH_BYTES = 4 << 20
+
+
+def read_tfrecords(path: storage.PathLike, schema: T.StructType | str | None = None) -> DataFrame:
+    """Read a TFRecord file, a folder of them, or a pattern such as `train-*`; gzip too.
+
+    Without `schema` every record is read once to infer it: a feature that always has one value
+    is a scalar column, and bytes that are always UTF-8 are strings. A missing feature is null.
+    """
+    url = storage.absolute(path)
+    folder, _, pattern = url.rpartition("/")
+    if re.search(r"[*?\[]", pattern) and not storage.exists(url):
+        names = fnmatch.filter(storage.list_data_files(folder), pattern)
+    else:
+        folder, names = url, list(storage.list_data_files(url))
+    files = [storage.join(folder, name) for name in names]
+    if not files:
+        raise DataError(f"There are no TFRecord files at {url}.")
+    spark = sessions.session()
+    shipping.prepare(spark)
+    tasks = min(len(files), 2000)
+
+    def share(task: int) -> list[str]:
+        return files[len(files) * task // tasks : len(files) * (task + 1) // tasks]
+
+    if schema is None:
+        found: dict[str, _Feature] = {}
+        for part in jobs.run_tasks(spark, lambda task: _infer(share(task)), tasks):
+            _merge(found, part.items())
+        if not found:
+            raise DataError(f"{url} has no features to infer a schema from. Pass schema=.")
+        schema = T.StructType([T.StructField(n, found[n].spark_type()) for n in sorted(found)])
+    elif isinstance(schema, str):
+        schema = spark.createDataFrame([], schema).schema
+    wanted = dataframes.arrow_schema(schema)
+    for field in wanted:
+        _encoding.leaf_of(field.name, field.type)
+
+    def read(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for task in (task for batch in batches for task in batch.column(0).to_pylist()):
+            for rows, columns in _batches(share(task)):
+                arrays = [_conform(columns.get(f.name), f.type, f.name, rows) for f in wanted]
+                yield pa.RecordBatch.from_arrays(arrays, names=wanted.names)
+
+    return spark.range(0, tasks, 1, tasks).mapInArrow(read, schema)
+
+
+def _batches(files: Sequence[str]) -> Iterator[tuple[int, dict[str, pa.Array]]]:
+    import tensorflow as tf
+
+    from sparktf.io._tfrecords import _decoding
+
+    for url in files:
+        try:
+            with _local_file(url) as path:
+                records = tf.data.TFRecordDataset(path, "GZIP" if _is_gzip(path) else "")
+                size = max((len(record.numpy()) for record in records.take(16)), default=1)
+                for batch in records.batch(max(1, min(4096, _BATCH_BYTES // (size or 1)))):
+                    yield len(batch), _decoding.decode(batch)
+        except (OSError, tf.errors.OpError) as error:
+            cause = re.sub(r"\{\{.*?\}\}|\[Op:.*", "", str(error)).strip()
+            raise DataError(f"Cannot read {url} as TFRecords of Examples: {cause}") from None
+
+
+@contextlib.contextmanager
+def _local_file(url: str) -> Iterator[str]:
+    filesystem, path = storage.resolve(url)
+    if storage.is_local(url):
+        yield path
+        return
+    with tempfile.NamedTemporaryFile() as local:  # TensorFlow cannot open s3:// or hdfs://
+        with filesystem.open_input_stream(path, compression=None) as stream:
+            shutil.copyfileobj(stream, local)
+        local.flush()
+        yield local.name
+
+
+def _is_gzip(path: str) -> bool:
+    with open(path, "rb") as file, contextlib.suppress(zlib.error):
+        zlib.decompressobj(31).decompress(file.read(4096), 1 << 16)
+        return os.path.getsize(path) > 12
+    return False
+
+
+@dataclass(frozen=True)
+class _Feature:
+    item: pa.DataType  # null while no value has been seen
+    depth: int
+    single: bool
+    text: bool
+
+    def spark_type(self) -> T.DataType:
+        is_text = pa.types.is_null(self.item) or (pa.types.is_binary(self.item) and self.text)
+        kind = T.StringType() if is_text else from_arrow_type(self.item)
+        for _ in range(2 if self.depth == 2 else not self.single):
+            kind = T.ArrayType(kind)
+        return kind
+
+
+def _infer(files: Sequence[str]) -> dict[str, _Feature]:
+    found: dict[str, _Feature] = {}
+    for _, columns in _batches(files):
+        for name, array in columns.items():
+            items, depth = array.flatten(), 1
+            if arrow.is_list(items.type):
+                items, depth = items.flatten(), 2
+            single = bool((arrow.lengths(array.drop_null()) == 1).all())
+            text = not pa.types.is_binary(items.type) or arrow.is_utf8(items)
+            _merge(found, [(name, _Feature(items.type, depth, single, text))])
+    return found
+
+
+def _merge(found: dict[str, _Feature], more: Iterable[tuple[str, _Feature]]) -> None:
+    for name, new in more:
+        old = found.get(name, new)
+        items = {old.item, new.item} - {pa.null()} or {pa.null()}
+        if len(items) > 1 or old.depth != new.depth:
+            raise DataError(
+                f"The feature {name!r} is {old.spark_type().simpleString()} in some records and "
+                f"{new.spark_type().simpleString()} in others. Read those files separately."
+            )
+        found[name] = _Feature(
+            items.pop(), new.depth, old.single and new.single, old.text and new.text
+        )
+
+
+def _conform(array: pa.Array | None, kind: pa.DataType, name: str, rows: int) -> pa.Array:
+    """Lists of values as the schema's type, or an error: nothing is cut off or rounded."""
+    if array is None:
+        return pa.nulls(rows, kind)
+    if arrow.is_list(array.type):
+        sizes, items = arrow.lengths(array), array.flatten()
+        edges = arrow.offsets(sizes)
+        if arrow.is_list(kind):
+            mask = np.append(arrow.to_numpy(array.is_null()), False)
+            inner = _conform(items, kind.value_type, name, len(items))
+            return pa.ListArray.from_arrays(pa.array(edges, pa.int32(), mask=mask), inner, kind)
+        if sizes.max(initial=0) > 1:
+            raise DataError(f"The feature {name!r} has several values. Declare it as an array.")
+        return _conform(items.take(pa.array(edges[:-1], mask=sizes == 0)), kind, name, rows)
+    if array.null_count == len(array):
+        return pa.nulls(rows, kind)
+    with contextlib.suppress(pa.ArrowException):
+        if arrow.is_bytes(kind) == arrow.is_bytes(array.type):
+            return (array.cast(pa.int32()) if pa.types.is_date(kind) else array).cast(kind)
+    raise DataError(f"The feature {name!r} holds {array.type}, which does not fit {kind}.")

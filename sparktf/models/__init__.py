@@ -1,1 +1,0 @@
-"""Keras models to bytes and back. Nothing here is public."""

@@ -1,0 +1,56 @@
+"""Child process: its life from start to exit."""
+
+from __future__ import annotations
+
+import atexit
+import base64
+import contextlib
+import gc
+import os
+import pickle
+import sys
+import zipfile
+from pathlib import Path
+
+from sparktf import _context
+from sparktf._context import Phase
+from sparktf.runner._child._connection import TaskConnection
+from sparktf.runner._child._tracebacks import describe
+from sparktf.runner._protocol import ChildSetup, accumulator_values, restore_spark_state
+
+
+def _unpack_modules(scratch: Path) -> None:
+    """As plain files, so that a module can open the data files beside it."""
+    archive, folder = scratch / "modules.zip", scratch / "modules"
+    with zipfile.ZipFile(archive) as modules:
+        modules.extractall(folder)
+    sys.path[sys.path.index(str(archive))] = str(folder)
+
+
+def main() -> None:
+    scratch, task = Path(sys.argv[1]), TaskConnection(int(sys.argv[2]))
+    del sys.argv[1:]
+    try:
+        setup: ChildSetup = pickle.loads((scratch / "setup").read_bytes())
+        _unpack_modules(scratch)
+        restore_spark_state(setup.spark)
+        _context.current = setup.job.topology.context(setup.rank, setup.job.attempt)
+        _context.activity.report = task.send
+
+        from sparktf.runner._child import _roles
+
+        # What the imports made stays for good, so looking among it for garbage only takes time.
+        gc.freeze()
+        gc.enable()
+        _roles.run_role(setup, scratch, task)
+        task.send({"accumulators": base64.b64encode(accumulator_values()).decode()})
+        _context.activity.phase = Phase.DONE
+        task.report()
+    except BaseException as error:
+        task.send({"failure": describe(error)})
+    # TensorFlow treats a peer that leaves as a failure, so all ranks leave together.
+    task.released.wait()
+    with contextlib.suppress(BaseException):
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+    os._exit(0)

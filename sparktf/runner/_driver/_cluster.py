@@ -1,0 +1,126 @@
+"""Driver: all that can be checked about a cluster before anything is launched."""
+
+from __future__ import annotations
+
+import logging
+import math
+import re
+import time
+
+from pyspark.sql import SparkSession
+
+from sparktf._platform import sessions
+from sparktf.errors import ClusterError
+
+_log = logging.getLogger("sparktf")
+IGNORE_SSL = "tensorflow.spark.distributor.ignoreSsl"
+
+
+def gpus_per_task(spark: SparkSession, use_gpu: bool | None, resource: str) -> float:
+    """Spark's GPU amount for a task; 0 to train on CPUs."""
+    key = f"spark.task.resource.{resource}.amount"
+    amount = 0.0 if use_gpu is False else float(sessions.setting(spark, key) or 0)
+    if use_gpu and amount <= 0:
+        raise ClusterError(
+            f"use_gpu=True, but Spark schedules no GPUs: {key} is not set.\n"
+            f"Set it, spark.executor.resource.{resource}.amount and a discovery script "
+            "(sparktf.gpu_discovery_script()), or pass use_gpu=False."
+        )
+    return amount
+
+
+def check_encryption(spark: SparkSession) -> None:
+    if not sessions.flag(spark, "spark.ssl.enabled"):
+        return
+    if not sessions.flag(spark, IGNORE_SSL):
+        raise ClusterError(
+            "spark.ssl.enabled is true, but TensorFlow sends weights and gradients unencrypted.\n"
+            f"To train all the same, set the Spark setting {IGNORE_SSL} to true."
+        )
+    _log.warning("%s is set: TensorFlow's traffic between workers is not encrypted.", IGNORE_SSL)
+
+
+def check_allocation(spark: SparkSession) -> None:
+    # A local master would ignore the setting, but the same program would then fail on a cluster.
+    if sessions.flag(spark, "spark.dynamicAllocation.enabled"):
+        raise ClusterError(
+            "Spark cannot run barrier tasks with dynamic allocation, which EMR turns on by "
+            "default.\nStart Spark with --conf spark.dynamicAllocation.enabled=false and a fixed "
+            "--num-executors."
+        )
+
+
+def is_local_threads(master: str) -> bool:
+    return re.fullmatch(r"local(\[.*\])?", master) is not None
+
+
+def slots_now(spark: SparkSession) -> int | None:
+    """How many tasks can run at once; None through Spark Connect, which does not say."""
+    if sessions.is_connect(spark):
+        return None
+    scala = spark.sparkContext._jsc.sc()
+    return int(scala.maxNumConcurrentTasks(scala.resourceProfileManager().defaultResourceProfile()))
+
+
+def slots_at_most(spark: SparkSession, resource: str) -> int | None:
+    """How many tasks the settings leave room for; None where more executors may yet come."""
+
+    def number(key: str) -> float | None:
+        value = sessions.setting(spark, key)
+        return float(value) if value else None
+
+    master = sessions.setting(spark, "spark.master") or ""
+    task_cpus, executor_cores = number("spark.task.cpus") or 1, number("spark.executor.cores")
+    sizes = [float(size) for size in re.findall(r"\d+", master)]
+    if is_local_threads(master):
+        if "*" in master:
+            return slots_now(spark)
+        executors, cores = 1.0, sizes[0] if sizes else 1
+    elif master.startswith("local-cluster"):
+        cores = executor_cores or sizes[1]
+        executors = sizes[0] * (sizes[1] // cores)
+    elif master.startswith("spark://"):
+        total = number("spark.cores.max")
+        return None if total is None else int(total // task_cpus)
+    else:
+        executors, cores = number("spark.executor.instances") or 0, executor_cores or 0
+        if not executors or not cores:
+            return None
+    each = cores // task_cpus
+    wanted = number(f"spark.task.resource.{resource}.amount")
+    held = number(f"spark.executor.resource.{resource}.amount")
+    if wanted and held:
+        each = min(each, held // wanted if wanted >= 1 else held * math.floor(1 / wanted))
+    return int(executors * each)
+
+
+def wait_for_slots(
+    spark: SparkSession, tasks: int, asked: str, resource: str, timeout: float
+) -> None:
+    """Spark's own check retries for ten minutes, even where the answer cannot change."""
+    master = sessions.setting(spark, "spark.master") or "the cluster"
+    most = slots_at_most(spark, resource)
+    if most is not None and most < tasks and (slots_now(spark) or 0) < tasks:
+        more = (
+            f'Start Spark with master "local[{tasks}]" (at one CPU a task)'
+            if is_local_threads(master)
+            else "Give Spark more executors, cores or GPUs"
+        )
+        fewer = f"pass num_slots={most}" if asked == f"num_slots={tasks}" else "ask for fewer"
+        raise ClusterError(
+            f"{asked} needs {tasks} tasks at once, but {master} has room for {most}.\n"
+            f"{more}, or {fewer}."
+        )
+    start, told = time.monotonic(), False
+    while (now := slots_now(spark)) is not None and now < tasks:
+        waited = time.monotonic() - start
+        if waited > timeout:
+            raise ClusterError(
+                f"{asked} needs {tasks} tasks at once, but after {timeout:g} s {master} has room "
+                f"for {now}.\nCheck that executors can start (cores, memory, queue), ask for "
+                "fewer slots, or raise startup_timeout."
+            )
+        if waited > 5 and not told:
+            _log.info("Waiting for executors: %d of %d slots are there.", now, tasks)
+            told = True
+        time.sleep(0.2)

@@ -1,0 +1,40 @@
+"""Driver: a failure as the exception that the user sees."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from sparktf.errors import ClusterError, SparkTFError, TrainingError
+from sparktf.runner._protocol import Failure, FailureKind, Outcome
+
+MAX_LINES = 25
+
+
+def to_error(failure: Failure, outcomes: Sequence[Outcome], restarts: int) -> SparkTFError:
+    """A failure's first line, its stack, and the rest of its message, in at most MAX_LINES."""
+    outcome = next((o for o in outcomes if o.rank == failure.rank), None)
+    host, tail = (outcome.host, outcome.log_tail) if outcome else (None, [])
+    head, *rest = failure.message.splitlines()
+    who = "A worker" if failure.rank is None else f"Rank {failure.rank}"
+    lines = [f"{who}{f' on {host}' if host else ''} {head}"]
+    stack = [line for frame in failure.frames[-5:] for line in _describe(*frame)]
+    lines += ["Traceback (most recent call last):"] * bool(stack) + stack
+    rest = [line for line in rest if line.strip()]
+    lines += rest if len(rest) <= 9 else [*rest[:5], "  ...", *rest[-3:]]
+    if failure.kind.is_restartable:
+        lines.append(
+            f"The run was restarted {restarts} times, which is all that max_restarts allows."
+            if restarts
+            else "To recover from this automatically, pass max_restarts and checkpoint_dir."
+        )
+    room = min(MAX_LINES - len(lines) - 1, 8)
+    if tail and room > 0 and (not failure.traceback or (outcome and not outcome.heard)):
+        lines += ["Its last output:", *(f"  {line}" for line in tail[-room:])]
+    message = "\n".join(line[:400] for line in lines)
+    if failure.kind in (FailureKind.SETUP, FailureKind.PORT):
+        return ClusterError(message)
+    return TrainingError(message, failure.rank, host, failure.traceback, "\n".join(tail))
+
+
+def _describe(file: str, number: int, function: str, text: str) -> list[str]:
+    return [f'  File "{file}", line {number}, in {function}', *[f"    {text}"] * bool(text)]

@@ -1,0 +1,201 @@
+"""Driver: one attempt at a job, as a barrier stage or, in local mode, on the driver itself."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import pickle
+import re
+import socket
+import threading
+import time
+import uuid
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pyspark.sql import DataFrame, SparkSession
+
+from sparktf._context import Role
+from sparktf._platform import jobs, sessions
+from sparktf.errors import ClusterError, TrainingError
+from sparktf.runner._driver import _interrupt
+from sparktf.runner._driver._console import Console
+from sparktf.runner._protocol import Channel, Failure, FailureKind, Job, Message, Outcome, Server
+from sparktf.runner._task import RESULT_SCHEMA, TaskPlace, run_in_barrier, run_task
+
+_log = logging.getLogger("sparktf")
+_DESCRIPTION = "spark.job.description"
+
+
+class _Listener:
+    """Prints the tasks' output, and keeps what is needed should Spark lose their results."""
+
+    def __init__(self, spark: SparkSession | None, host: str, secret: bytes) -> None:
+        self.seen: dict[int, Outcome] = {}
+        self.vanished: list[int] = []
+        self._spark = spark
+        self._console = Console()
+        self._described = 0.0
+        self._server = Server(host, secret, self._serve)
+        self.address = (host, self._server.port)
+
+    def _serve(self, channel: Channel) -> None:
+        try:
+            hello = channel.receive()
+        except OSError:
+            return
+        rank, role = hello["rank"], hello["role"]
+        outcome = self.seen[rank] = Outcome(rank, hello["host"])
+        label = f"rank {rank}" if role == Role.WORKER else f"rank {rank} {role}"
+        tail: deque[str] = deque(maxlen=50)
+        left = False
+
+        def handle(message: Message) -> None:
+            nonlocal left
+            left = left or "left" in message
+            if "lines" in message or "bar" in message:
+                tail.extend(message.get("lines", ()))
+                outcome.log_tail = list(tail)
+                self._console.show(label, message)
+            elif "evaluated" in message:
+                self._console.show(label, {"stream": "stdout", "lines": [message["evaluated"]]})
+            elif message.get("failed") == FailureKind.EVALUATOR:
+                _log.warning("Training goes on, but the evaluator %s", message["message"])
+            elif "progress" in message:
+                self._describe(message["progress"], message["epoch_ended"])
+
+        channel.listen(handle)
+        if not left:
+            self.vanished.append(rank)
+
+    def _describe(self, progress: str, epoch_ended: bool) -> None:
+        """A running job's description cannot change, so progress shows as jobs with no tasks."""
+        pause = 1.0 if epoch_ended else 30.0
+        if self._spark is None or sessions.is_connect(self._spark):
+            return
+        if time.monotonic() - self._described < pause:
+            return
+        self._described = time.monotonic()
+        with contextlib.suppress(Exception):  # the session may be stopping
+            context = self._spark.sparkContext
+            context.setJobDescription(f"sparktf: {progress}")
+            context._jsc.emptyRDD().count()
+
+    def close(self) -> None:
+        self._server.close(linger=1.0)
+        self._console.clear()
+
+
+def on_driver(job: Job, gpus: Sequence[str]) -> list[Outcome]:
+    with contextlib.closing(_Listener(None, "127.0.0.1", job.secret)) as listener:
+        place = TaskPlace(0, "127.0.0.1", gpus, lambda message: [message])
+        return [run_task(replace(job, driver=listener.address), place, [])]
+
+
+def in_barrier(spark: SparkSession, job: Job, partitions: DataFrame) -> list[Outcome]:
+    with contextlib.closing(_Listener(spark, _driver_host(spark), job.secret)) as listener:
+        task = functools.partial(run_in_barrier, replace(job, driver=listener.address))
+        stage = partitions.mapInArrow(task, RESULT_SCHEMA, barrier=True)
+        with _Deadline(spark, job, listener).watching() as deadline:
+            try:
+                rows = stage.collect()
+            except Exception as error:
+                failure = _explain(error, job, listener, deadline.passed)
+                outcomes = list(listener.seen.values())
+                return [*outcomes, Outcome(-1, "", failure)]
+    outcomes = [pickle.loads(row.outcome) for row in rows if row.outcome]
+    outcomes[0].result = b"".join(row.result for row in rows)
+    if not outcomes[0].heard and not any(outcome.failure for outcome in outcomes):
+        _log.warning("The workers could not reach the driver, so only their last lines follow.")
+        Console().show("rank 0", {"stream": "stdout", "lines": outcomes[0].log_tail})
+    return outcomes
+
+
+def _explain(error: Exception, job: Job, listener: _Listener, timed_out: bool) -> Failure:
+    text, tasks = str(error), len(job.topology.roles)
+    if timed_out or "SPARK-24819" in text:
+        raise ClusterError(
+            f"Spark could not start all {tasks} tasks at once within "
+            f"{job.options.startup_timeout:g} s.\nAnother job holds the slots, or executors are "
+            "missing. Wait for it, add executors, or raise startup_timeout."
+        ) from None
+    if "ModuleNotFoundError" in text and not listener.seen:
+        raise ClusterError(
+            f"The executors' Python lacks a package: {jobs.brief(error)}\n"
+            "Install it there, or send this environment along with `sparktf pack`."
+        ) from None
+    if "maxResultSize" in text:
+        message = "returned a result that is too large.\nRaise spark.driver.maxResultSize."
+        return Failure(FailureKind.RESULT, 0, message)
+    if "barrier" not in text.lower().replace("run_in_barrier", ""):
+        if re.search("cancelled|SparkContext was shut down", text, re.IGNORECASE):
+            raise TrainingError(f"The Spark job was cancelled: {jobs.brief(error)}") from None
+        raise error  # from a DataFrame passed to run(), so it is the user's own
+    task = re.search(r"ResultTask\(\d+, (\d+)\)", text)
+    rank = int(task[1]) if task else next(iter(listener.vanished), None)
+    reason = re.search(r"ExecutorLostFailure.*|Python worker exited.*|\w+Error: .*", text)
+    cause = reason[0][:300] if reason else jobs.brief(error)
+    return Failure(
+        FailureKind.LOST, rank, f"was lost with its Spark task or executor.\nSpark says: {cause}"
+    )
+
+
+class _Deadline:
+    """Cancels a job that runs no task for `startup_timeout`. Spark itself would wait for ever."""
+
+    def __init__(self, spark: SparkSession, job: Job, listener: _Listener) -> None:
+        self.passed = False
+        self._spark, self._job, self._listener = spark, job, listener
+        self._tag = f"sparktf-{uuid.uuid4().hex}"
+        self._ended = threading.Event()
+        self._tasks_in_flight: int | None = None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[_Deadline]:
+        spark = self._spark
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(_interrupt.cancels(spark, self._tag))
+            undo.enter_context(jobs.tagged(spark, self._tag))
+            if sessions.is_connect(spark):
+                if hasattr(type(spark), "registerProgressHandler"):
+                    handler: Any = self._on_progress
+                    spark.registerProgressHandler(handler)
+                    undo.callback(spark.removeProgressHandler, handler)
+            else:
+                ours = f"sparktf: training on {len(self._job.topology.roles)} tasks"
+                text = spark.sparkContext.getLocalProperty(_DESCRIPTION) or ours
+                undo.enter_context(jobs.local_property(spark, _DESCRIPTION, text))
+            undo.callback(self._ended.set)
+            threading.Thread(target=self._watch, daemon=True, name="sparktf-deadline").start()
+            yield self
+
+    def _on_progress(self, inflight_tasks: int = 0, **others: Any) -> None:
+        self._tasks_in_flight = inflight_tasks
+
+    def _is_running(self) -> bool:
+        if sessions.is_connect(self._spark):
+            return self._tasks_in_flight != 0  # Spark 3.5 does not say, and keeps its own deadline
+        return jobs.has_running_tasks(self._spark, self._tag)
+
+    def _watch(self) -> None:
+        since = time.monotonic()
+        with contextlib.suppress(Exception):  # the session was stopped, which ends the job too
+            while not self._ended.wait(1.0) and not self._listener.seen:
+                if self._is_running():
+                    since = time.monotonic()
+                elif time.monotonic() - since > self._job.options.startup_timeout:
+                    self.passed = True
+                    jobs.cancel(self._spark, self._tag)
+
+
+def _driver_host(spark: SparkSession) -> str:
+    if not sessions.is_connect(spark):
+        return sessions.setting(spark, "spark.driver.host") or "127.0.0.1"
+    # The address by which this client reaches the server. Connecting a UDP socket sends nothing.
+    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((spark.client.host, 15002))
+        return str(probe.getsockname()[0])
+    return "127.0.0.1"

@@ -1,0 +1,32 @@
+"""Any process: what the driver, the tasks and their children tell each other."""
+
+from sparktf.runner._protocol._channel import Channel, Message, Server
+from sparktf.runner._protocol._job import ChildSetup, Job, Options, Topology, accepted_keywords
+from sparktf.runner._protocol._outcomes import Failure, FailureKind, Outcome, first_cause
+from sparktf.runner._protocol._spark_state import (
+    accumulator_values,
+    add_to_accumulators,
+    capture_spark_state,
+    restore_spark_state,
+    restored_broadcast,
+)
+
+__all__ = [
+    "Channel",
+    "ChildSetup",
+    "Failure",
+    "FailureKind",
+    "Job",
+    "Message",
+    "Options",
+    "Outcome",
+    "Server",
+    "Topology",
+    "accepted_keywords",
+    "accumulator_values",
+    "add_to_accumulators",
+    "capture_spark_state",
+    "first_cause",
+    "restore_spark_state",
+    "restored_broadcast",
+]

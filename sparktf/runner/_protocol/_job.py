@@ -1,0 +1,94 @@
+"""Any process: what the driver tells the tasks, and a task its child."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pyspark import Accumulator, Broadcast
+
+from sparktf._context import Role, WorkerContext
+from sparktf._platform.jobs import Shared
+from sparktf.io._reading import SpillSource
+from sparktf.runner._protocol import _spark_state
+
+
+@dataclass(frozen=True)
+class Options:
+    """What every runner takes."""
+
+    env: Mapping[str, str] = field(repr=False)
+    startup_timeout: float
+    stall_timeout: float
+    max_restarts: int
+    checkpoint_dir: str | None
+    checkpoint_every: int | None
+    tensorboard: str | None
+    exact: bool = True
+
+
+@dataclass(frozen=True)
+class Topology:
+    """The role and the number of GPUs of each task. Task 0 is the chief."""
+
+    roles: tuple[Role, ...]
+    gpus: tuple[int, ...]
+    share_gpu: bool = False
+    gpu_resource: str = "gpu"
+
+    def ranks(self, role: Role) -> list[int]:
+        return [rank for rank, other in enumerate(self.roles) if other == role]
+
+    def context(self, rank: int, attempt: int) -> WorkerContext:
+        size = len(self.roles) - self.roles.count(Role.EVALUATOR)
+        return WorkerContext(rank, size, self.roles[rank].value, rank == 0, attempt)
+
+    def tf_config(self, rank: int, addresses: Sequence[str]) -> str:
+        cluster = {
+            role: [addresses[other] for other in self.ranks(role)]
+            for role in dict.fromkeys(self.roles)
+            if role != Role.EVALUATOR
+        }
+        role = self.roles[rank]
+        task = {"type": role, "index": self.ranks(role).index(rank)}
+        return json.dumps({"cluster": cluster, "task": task})
+
+
+@dataclass(frozen=True)
+class Job:
+    topology: Topology
+    options: Options
+    custom_strategy: bool
+    payload: Shared | None  # the pickled functions. A child reads them from a file
+    modules: Shared | None  # a zip of the user's modules, likewise
+    frames: Mapping[str, SpillSource]
+    inherited_env: Mapping[str, str]
+    run_id: str
+    seed: int
+    secret: bytes = field(repr=False)
+    max_result_bytes: int = 0
+    broadcasts: Sequence[Broadcast[Any]] = ()
+    accumulators: Sequence[Accumulator[Any]] = ()
+    driver_path: Sequence[str] = ()
+    driver: tuple[str, int] | None = None
+    echo: bool = False  # repeat output in the executor's own log
+    attempt: int = 0
+
+
+def accepted_keywords(function: Callable[..., Any], names: Iterable[str]) -> list[str]:
+    parameters = inspect.signature(function).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return [name for name in names if takes_any or name in parameters]
+
+
+@dataclass(frozen=True)
+class ChildSetup:
+    """What a task leaves in a file for its child."""
+
+    job: Job
+    rank: int
+    frames: Mapping[str, SpillSource]
+    spark: _spark_state.SparkState

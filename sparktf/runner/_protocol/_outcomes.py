@@ -1,0 +1,56 @@
+"""Any process: how a task ended, and which of several failures is the cause."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+class FailureKind(str, enum.Enum):
+    """Causes come before the failures that they set off."""
+
+    SETUP = "setup"  # the task or TensorFlow could not start
+    USER = "user"  # train_fn raised, or returned while others wait for it
+    RESULT = "result"  # its result cannot go to the driver
+    PORT = "port"  # another process took TensorFlow's port
+    KILLED = "killed"  # the child died
+    STALL = "stall"
+    LOST = "lost"  # the task or its executor is gone
+    PEER = "peer"  # a collective failed, usually because another rank did
+    EVALUATOR = "evaluator"
+
+    @property
+    def is_restartable(self) -> bool:
+        kinds = FailureKind
+        return self in (kinds.PORT, kinds.KILLED, kinds.STALL, kinds.LOST, kinds.PEER)
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: FailureKind
+    rank: int | None
+    message: str
+    frames: Sequence[Sequence[Any]] = ()  # file, line number, function and source text
+    traceback: str = ""
+    time: float = 0.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "kind", FailureKind(self.kind))  # JSON brings it as text
+
+
+@dataclass
+class Outcome:
+    rank: int
+    host: str
+    failure: Failure | None = None
+    log_tail: list[str] = field(default_factory=list)
+    heard: bool = True  # whether its output reached the driver
+    evaluations: list[bytes] = field(default_factory=list)
+    result: bytes = b""
+
+
+def first_cause(failures: Iterable[Failure | None]) -> Failure | None:
+    found = [failure for failure in failures if failure is not None]
+    return min(found, key=lambda f: (list(FailureKind).index(f.kind), f.time), default=None)

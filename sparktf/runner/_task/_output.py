@@ -1,0 +1,112 @@
+"""Barrier task: a child's output, on its way to the driver's console."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import queue
+import re
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+
+from sparktf.runner._protocol import Channel, Job, Message
+
+_ANSI = re.compile(r"\x1b\[[0-9;]*m")
+_NOISE = re.compile(
+    r"[IW]\d{4} [\d:.]+ +\d+ \S+:\d+\]|[\d-]{10} [\d:.]+: [IW] |INFO:tensorflow:"
+    r"|WARNING: All log messages before absl|To enable the following instructions"
+    r"|=== Source Location Trace|external/xla/\S+:\d+$"
+    r"|(E\d{4} |[\d-]{10} [\d:.]+: E ).*(cuInit|Unable to register cu\w+ factory"
+    r"|Releasing a multi-device component handle)"
+)
+_LONGEST_LINE = 1 << 16
+
+
+def redactor(env: Mapping[str, str]) -> Callable[[str], str]:
+    """Hides the values of `env=`. A value too short to be a secret would garble other text."""
+    parts = {part for value in env.values() for part in value.splitlines() if len(part) >= 6}
+    if not parts:
+        return str
+    pattern = re.compile("|".join(map(re.escape, sorted(parts, key=len, reverse=True))))
+    return lambda text: pattern.sub("***", text)
+
+
+class Lines:
+    """Cuts bytes into lines. A carriage return starts its line again, as a progress bar does."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._open = ""
+
+    def feed(self, data: bytes) -> list[str]:
+        """The lines that are now complete. No data means the end."""
+        text = self._open + self._decoder.decode(data, final=not data)
+        *lines, self._open = text.split("\n")
+        self._open = self._open[max(self._open.rstrip("\r\b").rfind("\r"), 0) :]
+        if self._open and (not data or len(self._open) > _LONGEST_LINE):
+            lines, self._open = [*lines, self._open], ""
+        return [_visible(line) for line in lines]
+
+    @property
+    def bar(self) -> str:
+        return _visible(self._open) if self._open.startswith("\r") else ""
+
+
+def _visible(line: str) -> str:
+    return _ANSI.sub("", line.replace("\b", "").rstrip("\r").rpartition("\r")[2]).rstrip()
+
+
+class Forwarder:
+    """Sends a task's output to the driver, without ever holding up the child."""
+
+    def __init__(self, job: Job, hello: Message) -> None:
+        env = job.options.env
+        self.tail: deque[str] = deque(maxlen=50)
+        self.heard = False
+        self.redact = redactor(env)
+        self._hello, self._echo = hello, job.echo
+        self._quiet = "TF_CPP_MIN_LOG_LEVEL" not in env
+        self._streams = {"stdout": Lines(), "stderr": Lines()}
+        self._bar_sent = 0.0
+        self._queue: queue.Queue[Message | None] = queue.Queue(10_000)
+        self._thread = threading.Thread(
+            target=self._send, args=(job.driver, job.secret), daemon=True
+        )
+        self._thread.start()
+
+    def feed(self, stream: str, data: bytes) -> None:
+        splitter = self._streams[stream]
+        lines = [self.redact(line) for line in splitter.feed(data)]
+        if self._echo and lines:
+            print("\n".join(lines), file=sys.stderr, flush=True)
+        lines = [line for line in lines if line and not (self._quiet and _NOISE.match(line))]
+        self.tail.extend(lines)
+        if lines:
+            self.post({"stream": stream, "lines": lines})
+        elif splitter.bar and time.monotonic() - self._bar_sent > 0.2:
+            self._bar_sent = time.monotonic()
+            self.post({"bar": self.redact(splitter.bar)})
+
+    def post(self, message: Message | None) -> None:
+        with contextlib.suppress(queue.Full):
+            self._queue.put_nowait(message)
+
+    def _send(self, address: tuple[str, int] | None, secret: bytes) -> None:
+        if address is None:
+            return
+        try:
+            with contextlib.closing(Channel.connect(address, secret, 5.0)) as channel:
+                self.heard = True
+                message: Message | None = self._hello
+                while message is not None:
+                    channel.send(message)
+                    message = self._queue.get()
+        except OSError:
+            self.heard = False
+
+    def close(self) -> None:
+        self.post(None)
+        self._thread.join(5.0 if self.heard else 0.0)

@@ -1,0 +1,211 @@
+"""Driver: any model as a SavedModel, so that executors need none of the user's classes."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import itertools
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from sparktf._compat import check_library, flavour_name
+from sparktf.errors import DataError, SparkTFError
+from sparktf.scoring._driver import _loading
+from sparktf.scoring._serving import (
+    OWN_ENDPOINT,
+    Servable,
+    describe_archive,
+    describe_inputs,
+    outputs_by_name,
+    zip_files,
+)
+
+# Given the shapes that a model was built on, or None: input specs to try, the likeliest first.
+Specs = Callable[[Any], Iterable[Any]]
+_GUESSES = 32
+
+
+def to_servable(
+    model: Any,
+    signature: str | None = None,
+    custom_objects: Mapping[str, Any] | None = None,
+    safe_mode: bool = True,
+    from_columns: Specs | None = None,
+) -> Servable:
+    """`from_columns` supplies the input types of a model that declares none."""
+    if isinstance(model, Servable):
+        return model
+    if isinstance(model, (str, os.PathLike)):
+        model = _loading.load(model, custom_objects, safe_mode)
+        if isinstance(model, bytes):
+            try:
+                return describe_archive(model, signature)
+            except (OSError, tf.errors.OpError) as error:
+                raise SparkTFError(f"The SavedModel cannot be loaded: {error}") from None
+    flavour = flavour_name(model)
+    if flavour is None or not hasattr(model, "trainable_weights"):
+        raise TypeError(
+            f"model must be a Keras model, a path or a URL, not {type(model).__name__}."
+        )
+    check_library(flavour)
+    if signature is not None:
+        raise ValueError("signature= picks a function of a SavedModel. A Keras model has only one.")
+    declared = _declared(model)
+    if declared is not None:
+        return _export(flavour, model, [declared])
+    if not model.built and not model.weights:
+        raise SparkTFError("The model has no weights yet. Fit it, or call it once, and then score.")
+    found = _export(flavour, model, (from_columns or _guesses)(_built_on(model)))
+    if from_columns is not None:
+        return found
+    return replace(found, inputs=tuple(replace(given, guessed=True) for given in found.inputs))
+
+
+def _declared(model: Any) -> Any:
+    if not getattr(model, "inputs", None):
+        return None
+
+    def spec(tensor: Any) -> Any:
+        shape, name = [None, *tensor.shape[1:]], tensor._keras_history[0].name
+        own = getattr(tensor, "type_spec", None)
+        if isinstance(own, tf.RaggedTensorSpec):
+            return tf.RaggedTensorSpec(shape, own.dtype, own.ragged_rank, own.row_splits_dtype)
+        if getattr(tensor, "ragged", False):
+            return tf.RaggedTensorSpec(shape, tensor.dtype, tensor.ragged_rank)
+        return tf.TensorSpec(shape, tensor.dtype, name=name)
+
+    graph = getattr(model, "_functional", None) or model
+    given = graph._inputs_struct if hasattr(graph, "_inputs_struct") else model.input
+    if isinstance(given, (list, tuple)) and len(given) > 1:
+        return _Listed(type(given), {t._keras_history[0].name: spec(t) for t in given})
+    return tf.nest.map_structure(spec, given)
+
+
+class _Listed:
+    """Inputs that a model takes as a list, and that have names all the same."""
+
+    def __init__(self, kind: type, specs: dict[str, Any]) -> None:
+        self.kind, self.specs = kind, specs
+
+
+def _built_on(model: Any) -> Any:
+    """The inputs that a subclassed model has seen: specs in tf-keras, and shapes in Keras 3."""
+    if hasattr(model, "save_spec"):
+        seen = model.save_spec()
+        return tf.nest.map_structure(_any_batch, seen[0][0]) if seen and seen[0] else None
+    config = model.get_build_config() or {}
+    shapes = config.get("input_shape") or next(iter(config.get("shapes_dict", {}).values()), None)
+
+    def convert(shape: Any) -> Any:
+        if isinstance(shape, Mapping):
+            return {key: convert(part) for key, part in shape.items()}
+        if shape and not isinstance(shape[0], (int, type(None))):
+            return [convert(part) for part in shape]
+        return tf.TensorShape([None, *shape[1:]])
+
+    return None if shapes is None else convert(shapes)
+
+
+def _any_batch(spec: Any) -> Any:
+    shape = [None, *spec.shape[1:]]
+    if isinstance(spec, tf.RaggedTensorSpec):
+        return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
+    return tf.TensorSpec(shape, spec.dtype)
+
+
+def _guesses(built_on: Any) -> Iterator[Any]:
+    shapes = tf.nest.flatten(built_on)
+    if built_on is not None and all(isinstance(shape, tf.TypeSpec) for shape in shapes):
+        yield built_on
+    elif built_on is not None:
+        kinds = itertools.product(("float32", "string", "int64"), repeat=len(shapes))
+        for dtypes in itertools.islice(kinds, _GUESSES):
+            yield tf.nest.pack_sequence_as(built_on, list(map(tf.TensorSpec, shapes, dtypes)))
+    raise SparkTFError(
+        "This subclassed model does not say what types it takes. Use sparktf.score(), which "
+        "takes them from the DataFrame, or wrap it: keras.Model(inputs, model(inputs))."
+    )
+
+
+def _export(flavour: str, model: Any, candidates: Iterable[Any]) -> Servable:
+    failures = []
+    for specs in candidates:
+        try:
+            function = _trace(model, specs)
+            break
+        except Exception as error:
+            failures.append((specs, error))
+    else:
+        specs, cause = failures[0]
+        found = ", ".join(map(str, describe_inputs(getattr(specs, "specs", specs))))
+        reason = next((line for line in str(cause).splitlines()[::-1] if "\x1b[1m" in line), cause)
+        raise DataError(f"The model cannot be called on {found}: {str(reason)[:600]}") from cause
+    graph = function.get_concrete_function().graph.as_graph_def()
+    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+    if any("PyFunc" in node.op for node in nodes):
+        raise SparkTFError(
+            "The model calls back into Python (tf.py_function or tf.numpy_function), so it cannot "
+            "be sent to executors. Write that step with TensorFlow's operations, or in Spark."
+        )
+    keras = importlib.import_module(flavour)
+    with tempfile.TemporaryDirectory() as folder, _quietly(keras):
+        archive = keras.export.ExportArchive()
+        if model.built:
+            archive.track(model)
+        archive.add_endpoint(OWN_ENDPOINT, function)
+        archive.write_out(folder)
+        paths = filter(Path.is_file, Path(folder).rglob("*"))
+        packed = zip_files({str(p.relative_to(folder)): p.read_bytes() for p in paths})
+    return describe_archive(packed, OWN_ENDPOINT)
+
+
+@contextlib.contextmanager
+def _quietly(keras: Any) -> Iterator[None]:
+    """Keras's switch is per thread. `sys.stdout` is not, so redirecting it loses others' output."""
+    was_on = keras.utils.is_interactive_logging_enabled()
+    keras.utils.disable_interactive_logging()
+    try:
+        yield
+    finally:
+        if was_on:
+            keras.utils.enable_interactive_logging()
+
+
+def _trace(model: Any, specs: Any) -> Any:
+    listed = specs if isinstance(specs, _Listed) else None
+    if listed is not None:
+        # A list of dicts keeps both the order and the names.
+        specs = [{name: spec} for name, spec in listed.specs.items()]
+    names = getattr(model, "output_names", None) if getattr(model, "inputs", None) else None
+
+    def serve(inputs: Any) -> Any:
+        if listed is not None:
+            inputs = listed.kind(tf.nest.flatten(inputs))
+        result = model(inputs, training=False)
+        if isinstance(result, (list, tuple)) and names and len(set(names)) == len(result) > 1:
+            result = dict(zip(names, result, strict=True))
+        outputs = outputs_by_name(result)
+        return outputs.get("", outputs)
+
+    function = tf.function(serve, input_signature=[_with_plain_names(specs)])
+    function.get_concrete_function()
+    return function
+
+
+def _with_plain_names(specs: Any) -> Any:
+    """A SavedModel refuses names that two inputs share, or that hold odd characters."""
+    if isinstance(specs, tf.TensorSpec):
+        return specs
+    flat = [
+        tf.TensorSpec(spec.shape, spec.dtype, f"input_{at}")
+        if type(spec) is tf.TensorSpec
+        else spec
+        for at, spec in enumerate(tf.nest.flatten(specs), 1)
+    ]
+    return tf.nest.pack_sequence_as(specs, flat)

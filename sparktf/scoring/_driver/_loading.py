@@ -1,0 +1,79 @@
+"""Driver: reading a model from a path or URL, once."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import json
+import re
+import tempfile
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+from sparktf._platform import storage
+from sparktf.errors import SparkTFError
+from sparktf.scoring._serving import zip_files
+
+_KINDS = "a .keras file, an .h5 file or a SavedModel folder"
+_UNSAFE = (
+    "{} holds a Lambda layer, which is code that runs when the model is loaded. "
+    "If you trust the file, pass safe_mode=False."
+)
+
+
+def load(url: storage.PathLike, custom_objects: Mapping[str, Any] | None, safe_mode: bool) -> Any:
+    """A Keras model, or the zip of a SavedModel."""
+    url = storage.absolute(url)
+    files = storage.list_files(url)
+    if not files:
+        raise FileNotFoundError(f"There is no model at {url}. Give {_KINDS}.")
+    if "" not in files:
+        if not {"saved_model.pb", "saved_model.pbtxt"} & set(files):
+            raise SparkTFError(f"{url} has no saved_model.pb. Give {_KINDS}.")
+        own = [name for name in files if name.startswith(("saved_model.", "variables/", "assets/"))]
+        return zip_files({name: storage.read_bytes(f"{url}/{name}") for name in own})
+    data = storage.read_bytes(url)
+    try:
+        suffix, version, config = _inspect(data)
+    except Exception as error:  # h5py and zipfile have many ways to say so
+        raise SparkTFError(f"{url} is damaged, or is not {_KINDS}: {error}") from None
+    flavour = "keras" if version.startswith("3") else "tf_keras"
+    # tf-keras has no safe mode for .h5 files.
+    if safe_mode and suffix == "h5" and re.search(r'"(__lambda__|lambda)"', config):
+        raise SparkTFError(_UNSAFE.format(url))
+    try:
+        keras = importlib.import_module(flavour)
+    except ImportError:
+        raise SparkTFError(f"{url} is from Keras {version}. Install sparktf[tf-keras].") from None
+    with tempfile.NamedTemporaryFile(suffix=f".{suffix}") as copy:
+        copy.write(data)
+        copy.flush()
+        try:
+            return keras.models.load_model(
+                copy.name, dict(custom_objects or {}), compile=False, safe_mode=safe_mode
+            )
+        except Exception as error:
+            if "safe_mode=False" in str(error):
+                raise SparkTFError(_UNSAFE.format(url)) from None
+            raise SparkTFError(
+                f"Cannot load {url}: {str(error).splitlines()[-1][:300]}\n"
+                "If it has layers of your own, pass them as custom_objects={name: class}."
+            ) from error
+
+
+def _inspect(data: bytes) -> tuple[str, str, str]:
+    """The format, the version of Keras that wrote it, and an .h5 file's model config."""
+    if data.startswith(b"PK"):
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            if damaged := archive.testzip():
+                raise ValueError(f"{damaged} fails its checksum")
+            return "keras", json.loads(archive.read("metadata.json"))["keras_version"], ""
+    import h5py
+
+    with h5py.File(io.BytesIO(data)) as file:
+        if "model_config" not in file.attrs:
+            raise ValueError("it holds weights only. Save the whole model, with model.save()")
+        version, config = (file.attrs[name] for name in ("keras_version", "model_config"))
+    text = [part.decode() if isinstance(part, bytes) else part for part in (version, config)]
+    return "h5", text[0], json.dumps(json.loads(text[1]))

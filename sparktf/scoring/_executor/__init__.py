@@ -1,0 +1,5 @@
+"""Executor: loading a model in Spark's Python worker, and calling it on batches."""
+
+from sparktf.scoring._executor._predictor import Predictor
+
+__all__ = ["Predictor"]

@@ -1,0 +1,166 @@
+"""Executor: from a batch of Arrow columns to the model's outputs. The driver creates it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyspark.sql import SparkSession
+
+from sparktf._checks import whole_number
+from sparktf._platform import arrow, jobs, shipping
+from sparktf.errors import DataError
+from sparktf.io._schema import Leaf, tensor_to_arrow
+from sparktf.scoring._executor import _cache
+from sparktf.scoring._serving import Feed, Servable, input_components, leaf_of, variable_shapes
+
+_BATCH_ROWS = 1024
+_BATCH_BYTES = 16 << 20
+
+
+class Predictor:
+    """Holds the model's bytes as they were when it was made, whatever becomes of the file."""
+
+    def __init__(
+        self,
+        spark: SparkSession,
+        model: Servable,
+        batch_size: int | None,
+        fill: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
+        self._fill = dict(fill or {})
+        self.model = replace(model, archive=b"")
+        self._digest = hashlib.sha256(model.archive).hexdigest()
+        shipping.prepare(spark)
+        self._archive = jobs.Shared(spark, model.archive)
+
+    def __call__(
+        self, feeds: Sequence[Feed], names: Sequence[str], columns: Sequence[pa.Array], strict: bool
+    ) -> pa.Array:
+        columns = list(map(arrow.plain, columns))
+        rows, skipped = len(columns[0]), self.with_nulls(feeds, names, columns)
+        if skipped.all():
+            return pa.nulls(rows, self.model.result_type)
+        kept = np.flatnonzero(~skipped)
+        if skipped.any():
+            columns = [column.take(kept) for column in columns]
+        leaves = [
+            [leaf_of(feed, names[at], columns[at].type, strict) for at in feed.columns]
+            for feed in feeds
+        ]
+        groups = self._equal_shapes(feeds, leaves, columns)
+        results: list[pa.Array] = []
+        for group in groups:
+            part = columns if len(groups) == 1 else [column.take(group) for column in columns]
+            results += self._predict(feeds, leaves, part)
+        result = pa.concat_arrays(results)
+        if len(groups) == 1 and not skipped.any():
+            return result
+        places = np.zeros(rows, np.int64)
+        places[kept[np.concatenate(groups)]] = np.arange(len(kept))
+        return result.take(pa.array(places, mask=skipped))
+
+    def with_nulls(
+        self, feeds: Sequence[Feed], names: Sequence[str], columns: Sequence[pa.Array]
+    ) -> NDArray[np.bool_]:
+        skipped = np.zeros(len(columns[0]), bool)
+        for feed in feeds:
+            for at in feed.columns:
+                if self._fill.get(names[at]) is None:
+                    skipped |= arrow.rows_with_nulls(_used(columns[at], feed.fields))
+        return skipped
+
+    def components(
+        self, feed: Feed, leaves: Sequence[Leaf], columns: Sequence[pa.Array]
+    ) -> list[NDArray[Any]]:
+        fills = [self._fill.get(leaf.path[0]) for leaf in leaves]
+        return input_components(feed, [columns[at] for at in feed.columns], leaves, fills)
+
+    def _equal_shapes(
+        self, feeds: Sequence[Feed], leaves: Sequence[Sequence[Leaf]], columns: Sequence[pa.Array]
+    ) -> list[NDArray[np.int64]]:
+        """Rows that can share a dense batch. Padding them instead would change the outputs."""
+        sizes = []
+        for feed, (leaf, *_) in zip(feeds, leaves, strict=True):
+            fill = self._fill.get(leaf.path[0])
+            sizes += variable_shapes(feed, columns[feed.columns[0]], leaf, fill)
+        if not sizes:
+            return [np.arange(len(columns[0]))]
+        order = np.lexsort(sizes)
+        changes = np.diff(np.stack(sizes)[:, order]).any(axis=0)
+        return np.split(order, np.flatnonzero(changes) + 1)
+
+    def _predict(
+        self, feeds: Sequence[Feed], leaves: Sequence[Sequence[Leaf]], columns: Sequence[pa.Array]
+    ) -> Iterator[pa.Array]:
+        device = _cache.device()
+        import tensorflow as tf
+
+        rows, fixed = len(columns[0]), self.model.fixed_batch
+        fitting = _BATCH_BYTES * rows // max(sum(column.nbytes for column in columns), 1)
+        size = fixed or self._batch_size or min(max(fitting, 1), _BATCH_ROWS)
+        if fixed and rows % fixed:
+            padded = np.minimum(np.arange(rows + -rows % fixed), rows - 1)
+            columns = [column.take(padded) for column in columns]
+        parts = [self.components(*pair, columns) for pair in zip(feeds, leaves, strict=True)]
+        with tf.device(device):
+            endpoint = _cache.endpoint(self._digest, self.model.endpoint, self._archive.get)
+            for start in range(0, rows, size):
+                stop = min(start + size, len(columns[0]))
+                tensors = [
+                    _tensor(part, spec, start, stop)
+                    for part, spec in zip(parts, endpoint.specs, strict=True)
+                ]
+                yield self._to_arrow(endpoint(tensors), stop - start).slice(0, rows - start)
+
+    def _to_arrow(self, outputs: Mapping[str, Any], rows: int) -> pa.Array:
+        arrays = []
+        for name, kind in self.model.outputs:
+            label, tensor = name or "the model's output", outputs[name]
+            if not tensor.shape.rank or tensor.shape[0] != rows:
+                raise DataError(
+                    f"For {rows} rows, {label} has the shape {tensor.shape}. Scoring needs one "
+                    "output for each row."
+                )
+            array = tensor_to_arrow(tensor, label)
+            if not pa.types.is_list(kind) and pa.types.is_list(array.type):
+                array = array.flatten()
+            try:
+                arrays.append(array if array.type == kind else array.cast(kind))
+            except pa.ArrowInvalid:
+                raise DataError(
+                    f"A string in {label} is not UTF-8. Return tf.io.encode_base64 of it."
+                ) from None
+        if not self.model.is_named:
+            return arrays[0]
+        return pa.StructArray.from_arrays(arrays, [name for name, _ in self.model.outputs])
+
+
+def _used(column: pa.Array, fields: Sequence[str]) -> pa.Array:
+    """The field of a struct that the model reads. Nulls in the others do not matter."""
+    for field in fields:
+        at = column.type.get_field_index(field) if pa.types.is_struct(column.type) else -1
+        if at < 0:
+            break
+        column = column.flatten()[at]
+    return column
+
+
+def _tensor(components: Sequence[NDArray[Any]], spec: Any, start: int, stop: int) -> Any:
+    import tensorflow as tf
+
+    splits = []
+    for edges in components[:-1]:
+        splits.append(tf.constant(edges[start : stop + 1] - edges[start], spec.row_splits_dtype))
+        start, stop = edges[start], edges[stop]
+    values = tf.convert_to_tensor(np.ascontiguousarray(components[-1][start:stop]))
+    values = values if values.dtype == spec.dtype else tf.cast(values, spec.dtype)
+    if not splits:
+        return values
+    return tf.RaggedTensor.from_nested_row_splits(values, splits, validate=False)

@@ -1,0 +1,67 @@
+"""Any process: a model as executors get it, and how columns feed its inputs."""
+
+from typing import TYPE_CHECKING
+
+import lazy_loader
+
+if TYPE_CHECKING:
+    from sparktf.scoring._serving._endpoint import (
+        OWN_ENDPOINT,
+        Endpoint,
+        describe_archive,
+        describe_inputs,
+        outputs_by_name,
+    )
+    from sparktf.scoring._serving._feeding import (
+        Feed,
+        Selection,
+        column_names,
+        feeds_by_name,
+        feeds_by_position,
+        input_components,
+        leaf_of,
+        variable_shapes,
+    )
+    from sparktf.scoring._serving._servable import Servable, zip_files
+else:  # only some of them may import TensorFlow
+    __getattr__, __dir__, _ = lazy_loader.attach(
+        __name__,
+        submod_attrs={
+            "_endpoint": [
+                "Endpoint",
+                "OWN_ENDPOINT",
+                "describe_archive",
+                "describe_inputs",
+                "outputs_by_name",
+            ],
+            "_feeding": [
+                "Feed",
+                "Selection",
+                "column_names",
+                "feeds_by_name",
+                "feeds_by_position",
+                "input_components",
+                "leaf_of",
+                "variable_shapes",
+            ],
+            "_servable": ["Servable", "zip_files"],
+        },
+    )
+
+__all__ = [
+    "OWN_ENDPOINT",
+    "Endpoint",
+    "Feed",
+    "Selection",
+    "Servable",
+    "column_names",
+    "describe_archive",
+    "describe_inputs",
+    "feeds_by_name",
+    "feeds_by_position",
+    "input_components",
+    "leaf_of",
+    "outputs_by_name",
+    "variable_shapes",
+    "zip_files",
+]

@@ -1,0 +1,168 @@
+"""Any process with TensorFlow: one function of a SavedModel, from flat tensors to Arrow."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+import tensorflow as tf
+
+from sparktf.errors import DataError, SparkTFError
+from sparktf.io._schema import arrow_type
+from sparktf.scoring._serving import _servable
+from sparktf.scoring._serving._servable import ModelInput, Servable
+
+# The endpoint of the models that we export. Saved pipeline stages hold this name.
+OWN_ENDPOINT = "sparktf_serve"
+
+
+class Endpoint:
+    def __init__(self, archive: bytes, name: str | None, scratch: str | None = None) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="sparktf-model-", dir=scratch)
+        try:
+            _servable.unzip_files(archive, self._folder.name)
+            self._loaded = tf.saved_model.load(self._folder.name)
+        finally:
+            if not tf.io.gfile.glob(f"{self._folder.name}/assets/*"):  # a call may read those
+                self._folder.cleanup()
+        self.name, self._function, self._is_signature = self._choose(name)
+        self._structure = self._function.structured_input_signature
+        self.specs = [spec for spec in tf.nest.flatten(self._structure) if _is_spec(spec)]
+
+    def _choose(self, name: str | None) -> tuple[str, Any, bool]:
+        signatures = self._loaded.signatures
+        if name is None:
+            known = [OWN_ENDPOINT] if hasattr(self._loaded, OWN_ENDPOINT) else list(signatures)
+            name = known[0] if len(known) == 1 else "serving_default"
+            if _is_ragged(self._traced("serve")):  # a signature splits those into their parts
+                name = "serve"
+        traced = self._traced(name)
+        if name in signatures and name != OWN_ENDPOINT and not _is_ragged(traced):
+            return name, signatures[name], True
+        if traced is None:
+            raise ValueError(
+                f"The SavedModel has no signature {name!r}. It has {sorted(signatures)}. "
+                "Pass one as signature=, or export the model with one."
+            )
+        return name, traced, False
+
+    def _traced(self, name: str) -> Any:
+        traces: Any = getattr(getattr(self._loaded, name, None), "concrete_functions", ())
+        return traces[0] if len(traces) == 1 else None
+
+    def __call__(self, tensors: Sequence[Any]) -> dict[str, Any]:
+        stream = iter(tensors)
+        args, kwargs = tf.nest.map_structure(
+            lambda spec: next(stream) if _is_spec(spec) else spec, self._structure
+        )
+        return self._by_name(self._function(*args, **kwargs))
+
+    def _by_name(self, result: Any) -> dict[str, Any]:
+        outputs = outputs_by_name(result)
+        return (
+            {"": next(iter(outputs.values()))}
+            if self._is_signature and len(outputs) == 1
+            else outputs
+        )
+
+    def inputs(self) -> Iterator[ModelInput]:
+        args, kwargs = self._structure
+        whole = args[0] if len(args) == 1 and not kwargs else [*args, kwargs] if args else kwargs
+        return describe_inputs(whole)
+
+    def outputs(self) -> Iterator[tuple[str, pa.DataType]]:
+        specs = self._by_name(self._function.structured_outputs)
+        if any(spec.shape.rank is None or None in spec.shape[1:2] for spec in specs.values()):
+            specs = {**specs, **self._probed(specs)}
+        for name, spec in specs.items():
+            kind = arrow_type(spec, name or "The model's output")
+            is_dense = not isinstance(spec, (tf.RaggedTensorSpec, tf.RaggedTensor))
+            yield name, _as_text(kind.value_type if is_dense and spec.shape[1:] == [1] else kind)
+
+    def _probed(self, specs: Mapping[str, Any]) -> dict[str, Any]:
+        """The ranks that the graph leaves open, from a call on made-up rows."""
+        unknown = [name for name, spec in specs.items() if spec.shape.rank is None]
+        if not unknown:
+            return {}
+
+        def blank(spec: Any) -> Any:
+            zeros = tf.zeros([size or 2 for size in spec.shape], spec.dtype)
+            rank = getattr(spec, "ragged_rank", 0)
+            if not rank:
+                return zeros
+            splits = spec.row_splits_dtype
+            return tf.RaggedTensor.from_tensor(zeros, ragged_rank=rank, row_splits_dtype=splits)
+
+        try:
+            found = self([blank(spec) for spec in self.specs])
+        except (tf.errors.OpError, ValueError):
+            return {}
+        return {n: tf.TensorSpec([None] * found[n].shape.rank, found[n].dtype) for n in unknown}
+
+
+def describe_archive(archive: bytes, name: str | None) -> Servable:
+    endpoint = Endpoint(archive, name)
+    sizes = [spec.shape[0] for spec in endpoint.specs if spec.shape.rank]
+    inputs, outputs = tuple(endpoint.inputs()), tuple(endpoint.outputs())
+    if not inputs or not outputs:
+        raise SparkTFError(
+            f"The signature {endpoint.name!r} lacks inputs or outputs. Pick another."
+        )
+    return Servable(archive, endpoint.name, inputs, outputs, next(filter(None, sizes), None))
+
+
+def describe_inputs(structure: Any, keys: tuple[str, ...] = ()) -> Iterator[ModelInput]:
+    """In the order of tf.nest.flatten."""
+    if isinstance(structure, Mapping):
+        for key in sorted(structure):
+            yield from describe_inputs(structure[key], (*keys, str(key)))
+    elif isinstance(structure, (list, tuple)):
+        for at, part in enumerate(structure):
+            for found in describe_inputs(part, keys):
+                unnamed = found.keys == ("input",) and len(structure) > 1
+                yield replace(found, keys=(f"input_{at + 1}",)) if unnamed else found
+    elif _is_spec(structure):
+        keys = keys or (getattr(structure, "name", None) or "input",)
+        if structure.shape.rank == 0 or isinstance(structure, tf.SparseTensorSpec):
+            raise DataError(
+                f"The model's input {keys[0]!r} is {structure}. Scoring needs dense or ragged "
+                "inputs whose first dimension is the batch. Wrap the model in one that has them."
+            )
+        dims = None if structure.shape.rank is None else tuple(structure.shape[1:])
+        yield ModelInput(keys, structure.dtype.name, dims, getattr(structure, "ragged_rank", 0))
+
+
+def outputs_by_name(result: Any, name: str = "") -> dict[str, Any]:
+    """A model's outputs, flat. A lone output has the name ""."""
+    if hasattr(result, "_asdict"):
+        result = result._asdict()
+    if isinstance(result, (list, tuple)):
+        if len(result) == 1:
+            return outputs_by_name(result[0], name)
+        result = {(str(at) if name else f"output_{at}"): part for at, part in enumerate(result, 1)}
+    if not isinstance(result, Mapping):
+        return {name: result}
+    found: dict[str, Any] = {}
+    for key in sorted(result):
+        found.update(outputs_by_name(result[key], f"{name}_{key}" if name else str(key)))
+    return found
+
+
+def _is_spec(value: Any) -> bool:
+    return isinstance(value, tf.TypeSpec)
+
+
+def _is_ragged(traced: Any) -> bool:
+    if traced is None:
+        return False
+    parts = tf.nest.flatten([traced.structured_input_signature, traced.structured_outputs])
+    return any(isinstance(part, (tf.RaggedTensorSpec, tf.RaggedTensor)) for part in parts)
+
+
+def _as_text(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_list(kind):
+        return pa.list_(_as_text(kind.value_type))
+    return pa.string() if pa.types.is_binary(kind) else kind

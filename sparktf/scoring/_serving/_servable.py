@@ -1,0 +1,65 @@
+"""Any process: a model as executors get it, and what it takes and gives."""
+
+from __future__ import annotations
+
+import io
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    """One tensor that a model takes. `dims` follow the batch dimension."""
+
+    keys: tuple[str, ...]  # its name, and its place within a struct or a map
+    dtype: str
+    dims: tuple[int | None, ...] | None  # None for an unknown rank
+    ragged_rank: int = 0
+    guessed: bool = False  # the model did not declare `dtype`
+
+    @property
+    def name(self) -> str:
+        return self.keys[0]
+
+    def __str__(self) -> str:
+        shape = "any shape" if self.dims is None else f"shape {(None, *self.dims)}"
+        return f"{'.'.join(self.keys)!r} ({self.dtype}, {shape})"
+
+
+@dataclass(frozen=True)
+class Servable:
+    """A zipped SavedModel, and the function in it to call."""
+
+    archive: bytes
+    endpoint: str
+    inputs: tuple[ModelInput, ...]
+    outputs: tuple[tuple[str, pa.DataType], ...]  # a lone output without a name has the name ""
+    fixed_batch: int | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(given.name for given in self.inputs))
+
+    @property
+    def is_named(self) -> bool:
+        return bool(self.outputs[0][0])
+
+    @property
+    def result_type(self) -> pa.DataType:
+        return pa.struct(self.outputs) if self.is_named else self.outputs[0][1]
+
+
+def zip_files(files: Mapping[str, bytes]) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, data in sorted(files.items()):
+            archive.writestr(zipfile.ZipInfo(name), data)
+    return buffer.getvalue()
+
+
+def unzip_files(archive: bytes, folder: str) -> None:
+    with zipfile.ZipFile(io.BytesIO(archive)) as opened:
+        opened.extractall(folder)

@@ -1,1 +1,0 @@
-"""What happens to Keras inside a child process. Nothing here is public."""

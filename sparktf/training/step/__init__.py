@@ -1,1 +1,0 @@
-"""Child process: turning the step of one process into that of each replica."""

@@ -1,0 +1,93 @@
+import os
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from sparktf import DataError, read_tfrecords, write_tfrecords
+from tests.sessions import session
+
+SCHEMA = "id long, `a.b` float, s string, raw binary, ns array<long>, steps array<array<float>>"
+ROWS = [
+    (-(2**63), 0.5, "日本", b"\xff", [1, -1, 2**62 + 1], [[1.0, 2.0], []]),
+    (0, None, "", b"", [], []),
+    (300, -2.0, None, b"x" * 200, None, None),
+]
+
+
+@pytest.fixture
+def spark():
+    """Few Python workers, since each imports TensorFlow."""
+    return session("local[1]")
+
+
+def tuples(df):
+    return [tuple(row) for row in df.collect()]
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_tensorflow_reads_what_we_write(spark, tmp_path, compression):
+    df = spark.createDataFrame(ROWS, SCHEMA)
+    write_tfrecords(df, tmp_path / "out", compression=compression)
+    files = sorted(map(str, (tmp_path / "out").glob("part-*")))
+    records = tf.data.TFRecordDataset(files, (compression or "").upper())
+    first, second, third = (tf.train.SequenceExample.FromString(r.numpy()) for r in records)
+    feature = first.context.feature
+    assert feature["id"].int64_list.value == [-(2**63)]
+    assert feature["a.b"].float_list.value == [0.5]
+    assert feature["s"].bytes_list.value == ["日本".encode()]
+    assert feature["ns"].int64_list.value == ROWS[0][4]
+    steps = first.feature_lists.feature_list["steps"].feature
+    assert [step.float_list.value for step in steps] == ROWS[0][5]
+    assert sorted(second.context.feature) == ["id", "ns", "raw", "s"]
+    assert sorted(third.context.feature) == ["a.b", "id", "raw"]
+    inferred = read_tfrecords(tmp_path / "out")
+    assert inferred.dtypes == sorted(df.dtypes)
+    assert tuples(read_tfrecords(tmp_path / "out", SCHEMA)) == ROWS
+    with pytest.raises(FileExistsError):
+        write_tfrecords(df, tmp_path / "out")
+
+
+def test_a_timestamp_is_written_as_microseconds(spark, tmp_path):
+    write_tfrecords(spark.sql("select timestamp_micros(7) t"), tmp_path / "out")
+    assert tuples(read_tfrecords(tmp_path / "out")) == [(7,)]
+
+
+def test_examples_parse_with_parse_example(spark, tmp_path):
+    write_tfrecords(
+        spark.range(0, 3000, 1, 1).selectExpr("id * id n", "array(id, 0.5F) v"), tmp_path
+    )
+    records = next(
+        iter(tf.data.TFRecordDataset(list(map(str, tmp_path.glob("part-*")))).batch(3000))
+    )
+    spec = {"n": tf.io.FixedLenFeature([], tf.int64), "v": tf.io.FixedLenFeature([2], tf.float32)}
+    parsed = tf.io.parse_example(records, spec)
+    assert np.array_equal(parsed["n"], np.arange(3000) ** 2)
+    assert np.array_equal(parsed["v"], [[i, 0.5] for i in range(3000)])
+
+
+def test_we_read_what_tensorflow_writes(spark, tmp_path):
+    with tf.io.TFRecordWriter(str(tmp_path / "train-0"), "GZIP") as writer:
+        for i in range(5000):
+            example = tf.train.Example()
+            example.features.feature["id"].int64_list.value.append(i)
+            if i == 4999:  # a feature that sampling would miss
+                example.features.feature["late"].bytes_list.value.extend([b"a", b"b"])
+            writer.write(example.SerializeToString())
+    (tmp_path / "notes.txt").write_text("not a record, and long enough")
+    rows = tuples(read_tfrecords(tmp_path / "train-*"))
+    assert rows == [(i, None) for i in range(4999)] + [(4999, ["a", "b"])]
+    with pytest.raises(DataError, match="notes.txt"):
+        read_tfrecords(tmp_path)
+    with pytest.raises(Exception, match="'late' has several values"):
+        read_tfrecords(tmp_path / "train-0", "late string").collect()
+    os.truncate(tmp_path / "train-0", 5000)
+    with pytest.raises(DataError, match="train-0"):
+        read_tfrecords(tmp_path / "train-0")
+
+
+def test_what_a_record_cannot_hold_is_refused_and_leaves_nothing(spark, tmp_path):
+    for query in ["array(1, null) bad", "named_struct('a', 1) bad", "1e300 bad"]:
+        with pytest.raises(DataError, match="'bad'"):
+            write_tfrecords(spark.sql(f"select {query}"), tmp_path)
+        assert not list(tmp_path.iterdir())

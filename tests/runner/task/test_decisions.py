@@ -1,0 +1,38 @@
+"""The task's pure parts."""
+
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import sparktf
+from sparktf.runner._task._gpus import assign_gpus
+from sparktf.runner._task._output import Lines
+from sparktf.runner._task._stalls import Status, find_stall
+
+
+def test_addresses_map_through_visible_devices():
+    assert assign_gpus(["3", "5"], 1, None) == ["3"]
+    assert assign_gpus(["1", "0"], 2, "GPU-a, MIG-b") == ["MIG-b", "GPU-a"]
+    assert assign_gpus(["MIG-b"], 1, "GPU-a,MIG-b") == ["MIG-b"]
+    with pytest.raises(sparktf.ClusterError, match="GPU 2, but CUDA_VISIBLE_DEVICES is '4,5'"):
+        assign_gpus(["2"], 1, "4,5")
+
+
+def test_only_idle_waiting_is_a_stall():
+    waits = Status(phase="training", waiting=True, idle=99)
+    assert find_stall([waits, Status(phase="training", idle=0)], 10) is None
+    assert find_stall([waits, Status(phase="loading", idle=20)], 10) is None
+    assert find_stall([Status(phase="training", idle=99)] * 2, 10) is None
+    assert find_stall([waits, Status(phase="training", idle=20)], 10).rank == 1
+    assert find_stall([waits, Status(phase="training", silent=20)], 10).rank == 1
+    assert "returned from train_fn" in find_stall([waits, Status(phase="done")], 10).message
+
+
+@given(st.lists(st.integers(0, 40), max_size=6))
+def test_output_is_the_same_however_it_is_cut(cuts):
+    data = "é one\n\r1/2\b\b\b\r\x1b[1m2/2\x1b[0m\r\nlast".encode()
+    edges, lines = [0, *sorted(cuts), len(data)], Lines()
+    parts = [data[a:b] for a, b in itertools.pairwise(edges) if data[a:b]]
+    assert [line for part in [*parts, b""] for line in lines.feed(part)] == ["é one", "2/2", "last"]
