@@ -18,7 +18,7 @@ lint: $(VENV)/.sparktf-test
 	$(VENV)/bin/lint-imports --no-cache
 
 docs: $(VENV)/.sparktf-test
-	$(VENV)/bin/pdoc --docformat google --no-show-source -o build/api sparktf sparktf.ml
+	$(VENV)/bin/python -W ignore -m pdoc -d google --no-show-source -t docs/reference -o build/api sparktf
 
 java:
 	@"$${JAVA_HOME:+$$JAVA_HOME/bin/}java" -version >/dev/null 2>&1 || { \
