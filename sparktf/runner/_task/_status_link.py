@@ -6,6 +6,7 @@ It does not pass through the driver, which workers cannot always reach.
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -31,6 +32,7 @@ class StatusServer:
         self._stall_timeout = stall_timeout
         self._failures: dict[int | None, Failure] = {}
         self._judged = 0.0
+        self._last_return = -math.inf
         self._ended = False
         self._lock = threading.Lock()
         self._server = Server(host, secret, self._serve)
@@ -58,14 +60,17 @@ class StatusServer:
     def _update(self, message: Message) -> Message:
         rank, now = message["rank"], time.monotonic()
         self._heard = self._heard or [now] * len(self._statuses)
-        self._statuses[rank], self._heard[rank] = Status(**message["status"]), now
+        reported = Status(**message["status"])
+        returns = reported.phase == Phase.DONE and self._statuses[rank].phase != Phase.DONE
+        if returns and reported.role != Role.EVALUATOR:
+            self._last_return = now
+        self._statuses[rank], self._heard[rank] = reported, now
         if message["failure"] and self._statuses[rank].role != Role.EVALUATOR:
             self._fail(Failure(**message["failure"]))
         cause = first_cause(self._failures.values())
         if now - self._judged > 0.5 and (cause is None or cause.kind == FailureKind.PEER):
             self._judged = now
-            aged = zip(self._statuses, self._heard, strict=True)
-            statuses = [replace(status, silent=status.silent + now - at) for status, at in aged]
+            statuses = self._aged(now)
             if cause is None:
                 stall = find_stall(statuses, self._stall_timeout)
             else:  # TensorFlow has given up on a rank before stall_timeout
@@ -82,6 +87,14 @@ class StatusServer:
         evaluating = any(s.role == Role.EVALUATOR and not s.has_ended for s in self._statuses)
         self._ended = self._ended or (trained and not evaluating)
         return {"trained": trained, "stop": self._ended}
+
+    def _aged(self, now: float) -> list[Status]:
+        """A rank that has just returned may have ended the others' wait, so that counts anew."""
+        longest = now - self._last_return
+        return [
+            replace(status, silent=status.silent + now - heard, idle=min(status.idle, longest))
+            for status, heard in zip(self._statuses, self._heard, strict=True)
+        ]
 
     def close(self) -> None:
         self._server.close(linger=3.0)
