@@ -14,6 +14,7 @@ from types import ModuleType
 
 # For each old module, its names that a pickle can hold. All paths are below `sparktf`.
 _MOVED: dict[str, dict[str, str]] = {
+    "_spark": {"Shared": "_platform.jobs:Shared", "by_row": "_platform.dataframes:by_row"},
     "io._profile": {"Seen": "io._schema:ValueFacts"},
     "io._table": {"Table": "io._reading:Table"},
     "models": {},
@@ -25,6 +26,11 @@ _MOVED: dict[str, dict[str, str]] = {
         "ParameterServerRunner": "runner:ParameterServerRunner",
         "_TooFewGpus": "runner._driver._runners:_TooFewGpus",
     },
+    "scoring._feeding": {
+        "Feed": "scoring._serving:Feed",
+        "by_position": "scoring._serving:feeds_by_position",
+    },
+    "scoring._predictor": {"Predictor": "scoring._executor:Predictor"},
     "scoring._servable": {
         "Input": "scoring._serving._servable:ModelInput",
         "Servable": "scoring._serving:Servable",

@@ -76,7 +76,7 @@ class DatasetRegistry:
             raise PermissionError("this recipe is not from the run's chief")
         return pickle.loads(data[32:])
 
-    def chunks(self, epochs: Epochs, specs: Sequence[Any]) -> tf.data.Dataset:
+    def chunks(self, epochs: Epochs, specs: Sequence[tf.TensorSpec]) -> tf.data.Dataset:
         """Takes the place of `from_generator`."""
         name = secrets.token_bytes(16)
         self._local[name] = epochs
@@ -88,7 +88,7 @@ class DatasetRegistry:
         def stream(signed: tf.Tensor) -> tf.data.Dataset:
             (handle,) = _call("open", signed, [tf.int64])
 
-            def read(_: object) -> Any:
+            def read(_: tf.Tensor) -> tuple[tf.Tensor, ...]:
                 parts = _call("next", handle, [spec.dtype for spec in specs])
                 return tuple(map(tf.ensure_shape, parts, [spec.shape for spec in specs]))
 
@@ -202,9 +202,8 @@ def cut(
         skip, left, first = skip - skipped, left - taken, first + skipped * batches.size
         mine += [EqualBatches(batches.size, taken)] * bool(taken)
     last, at, chosen = first + sum(batches.size * batches.steps for batches in mine), 0, []
-    if (
-        part == parts - 1
-    ):  # with the rows that drop_remainder leaves out, a different few each epoch
+    if part == parts - 1:
+        # It has the rows that drop_remainder leaves out too, a different few in each epoch.
         last = sum(piece.stop - piece.start for piece in pieces)
     for piece in pieces:
         start, stop = max(first - at, 0), min(last - at, piece.stop - piece.start)
@@ -214,7 +213,7 @@ def cut(
     return chosen, mine
 
 
-def _call(name: str, argument: tf.Tensor | bytes, dtypes: Sequence[Any]) -> list[tf.Tensor]:
+def _call(name: str, argument: tf.Tensor | bytes, dtypes: Sequence[tf.DType]) -> list[tf.Tensor]:
     return tf.raw_ops.PyFunc(input=[argument], token=f"sparktf_{name}", Tout=dtypes)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import datetime
-import re
+import functools
 from collections.abc import Sequence
 from typing import Any
 from urllib.parse import unquote
@@ -11,17 +11,28 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.dataset as ds
 
+from sparktf.errors import DataError
+
 
 def columns(names: Sequence[str]) -> dict[str, pa.Array]:
     """Each key's value for each of these files, by their paths below the table's folder."""
-    keys = [unquote(key) for name in names for key in re.findall(r"([^/=]*)=[^/]*/", name)]
-    if not keys:
-        return {}
-    # Left to infer the types, Arrow would read "007" as 7.
-    texts = pa.schema(dict.fromkeys(keys, pa.string()))
-    hive = ds.HivePartitioning(texts)
-    found = [ds.get_partition_keys(hive.parse(f"/{name}")) for name in names]
-    return {key: _typed([values.get(key) for values in found]) for key in texts.names}
+    parse = functools.cache(_parse)
+    found = [dict(parse(part) for part in name.split("/")[:-1] if "=" in part) for name in names]
+    keys = dict.fromkeys(key for values in found for key in values)
+    return {key: _typed([values.get(key) for values in found]) for key in keys}
+
+
+def _parse(folder: str) -> tuple[str, str | None]:
+    key = unquote(folder.partition("=")[0])
+    # Left to infer the type, Arrow would read "007" as 7.
+    hive = ds.HivePartitioning(pa.schema([(key, pa.string())]))
+    try:
+        return key, ds.get_partition_keys(hive.parse(f"/{folder}/")).get(key)
+    except pa.ArrowInvalid:
+        raise DataError(
+            f"The partition folder {folder!r} has a % escape that is not UTF-8. "
+            "Read the table with Spark and pass the DataFrame."
+        ) from None
 
 
 def _typed(texts: list[str | None]) -> pa.Array:

@@ -28,7 +28,7 @@ class TaskConnection:
         self.trained = threading.Event()
         self.released = threading.Event()
         threading.Thread(target=self._listen, daemon=True).start()
-        threading.Thread(target=self._beat, daemon=True).start()
+        threading.Thread(target=self._report_regularly, daemon=True).start()
 
     def send(self, message: Mapping[str, Any]) -> None:
         with self._lock, contextlib.suppress(OSError):
@@ -42,7 +42,7 @@ class TaskConnection:
                 self.trained.set()
         os._exit(1)
 
-    def _beat(self) -> None:
+    def _report_regularly(self) -> None:
         while True:
             self.report()
             time.sleep(0.5)

@@ -33,8 +33,8 @@ def route(
     routed = []
     for number, df in enumerate(frames):
         shares, whole = ([keys[task] for task in group] for group in (workers, copies[number]))
-        deal = functools.partial(_split_rows, number, shares, whole)
-        routed.append(dataframes.by_position(df).mapInArrow(deal, _SLICES))
+        split = functools.partial(_split_rows, number, shares, whole)
+        routed.append(dataframes.by_position(df).mapInArrow(split, _SLICES))
     return functools.reduce(lambda a, b: a.union(b), routed).repartition(tasks, "route")
 
 

@@ -122,7 +122,8 @@ class _Task:
             mine.update(self._prepare(batches))
         except (OSError, ClusterError) as error:  # the others wait at the barrier, so go there
             self._failure = _cannot_start(place.rank, error)
-        # Spark takes a second for each barrier call, so all that the others need goes into one.
+        # Each barrier call takes Spark a second, so this first of two carries all that the
+        # others need to start.
         everyone = [json.loads(text) for text in place.gather(json.dumps(mine))]
         if not all("port" in theirs for theirs in everyone):
             return self._failure
