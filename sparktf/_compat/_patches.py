@@ -68,19 +68,21 @@ class Patch(enum.Enum):
         "data",
         "Each worker would learn from its own share alone.",
     )
+    # A function of a module is patched where it is defined too. A pickle names it there, and
+    # `import tensorflow.saved_model` makes a second module, which takes it from there.
     SAVE = Replacement(
-        _both(
-            "Model.save",
-            "Model.save_weights",
-            "Model.export",
-            "saving.save_model",
-            "models.save_model",
+        (
+            *_both("Model.save_weights", "Model.export", "saving.save_model", "models.save_model"),
+            "keras.src.saving.saving_api:save_model",
+            "tf_keras.src.saving.saving_api:save_model",
         ),
         "filepath",
         "Ranks that write to one path would damage each other's files.",
     )
     EXPORT = Replacement(
-        ("tensorflow:saved_model.save",), "export_dir", "The same holds for a SavedModel."
+        ("tensorflow:saved_model.save", "tensorflow.python.saved_model.save:save"),
+        "export_dir",
+        "The same holds for a SavedModel.",
     )
     MODEL_STRATEGY = Replacement(
         _both("Model.distribute_strategy"),

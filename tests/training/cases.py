@@ -2,10 +2,12 @@
 
 import csv
 import gc
+import importlib
 import os
 import pickle
 import sys
 import traceback
+from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
@@ -394,6 +396,36 @@ def callbacks_and_files(k, env):
     found["best"] = model.get_weights()
     found["events"] = len(os.listdir(f"{folder}/board/train"))
     return found
+
+
+@case
+def saving_is_private_under_every_name(k, env):
+    """While a worker saves, it has a folder of its own beside the target."""
+    folder = f"{env.root}/names-{k.__name__}-{env.rank}"
+    seen = Path(f"{folder}.seen")  # a file, since under parameter servers a copy is saved
+    os.makedirs(folder)
+
+    def serve():
+        if any(name.startswith(".sparktf-") for name in os.listdir(folder)):
+            seen.touch()
+
+    class Looks(k.layers.Layer):
+        def get_config(self):
+            serve()
+            return super().get_config()
+
+    model, module = k.Sequential([k.Input([1]), Looks()]), tf.Module()
+    module.serve = tf.function(serve, [], autograph=False)
+    by_source = importlib.import_module(f"{k.__name__}.src.saving.saving_api").save_model
+    for save, value, name in [
+        (type(model).save, model, "a.keras"),
+        (by_source, model, "b.keras"),
+        (importlib.import_module("tensorflow.saved_model").save, module, "c"),
+    ]:
+        seen.unlink(missing_ok=True)
+        save(value, f"{folder}/{name}")
+        assert seen.exists() == (env.rank is not None), name
+    return sorted(os.listdir(folder))
 
 
 @case
