@@ -15,7 +15,8 @@ from pyspark.sql import SparkSession
 from sparktf._platform import jobs, sessions, shipping, storage
 from sparktf.errors import ClusterError
 
-CACHE_DIR_SETTING = "sparktf.cacheDir"
+CACHE_DIR_SETTING = "spark.sparktf.cacheDir"
+_EARLIER_SETTING = "sparktf.cacheDir"  # spark-submit drops names that do not start with "spark."
 PETASTORM_CACHE_DIR_SETTING = "petastorm.spark.converter.parentCacheDirUrl"
 CACHE_REMEDY = (
     f"Pass cache_dir= (or set {CACHE_DIR_SETTING}) to a cache folder on S3, HDFS or a shared "
@@ -26,8 +27,8 @@ _written: dict[str, int] = {}  # URL to process id: a forked process must not re
 
 
 def configured_folder(spark: SparkSession) -> str | None:
-    own = sessions.setting(spark, CACHE_DIR_SETTING)
-    return own or sessions.setting(spark, PETASTORM_CACHE_DIR_SETTING)
+    names = (CACHE_DIR_SETTING, _EARLIER_SETTING, PETASTORM_CACHE_DIR_SETTING)
+    return next(filter(None, (sessions.setting(spark, name) for name in names)), None)
 
 
 def parent_folder(spark: SparkSession, cache_dir: storage.PathLike | None) -> str:

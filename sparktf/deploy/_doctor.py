@@ -17,7 +17,7 @@ from sparktf._platform import folders, jobs, sessions, shipping
 from sparktf.deploy import _probe
 from sparktf.errors import ClusterError, SparkTFError
 from sparktf.runner._driver import (
-    check_allocation,
+    allows_barrier,
     check_encryption,
     gpus_per_task,
     slots_now,
@@ -88,6 +88,7 @@ def _checks(spark: SparkSession | None, num_slots: int | None, timeout: float) -
         yield Check("Spark", FAILED, jobs.brief(error), "Check the master's address.")
         return
     yield (allocation := _attempt("dynamic allocation", _allocation, spark))
+    in_barrier = allocation.found == "off"
     yield _attempt("encryption", _encryption, spark)
     yield (slots := _attempt("slots", _slots, spark, num_slots, timeout))
     tasks = slots_now(spark)
@@ -95,7 +96,7 @@ def _checks(spark: SparkSession | None, num_slots: int | None, timeout: float) -
         return
     tasks = (num_slots or 2) if tasks is None else max(tasks, 1)
     try:
-        found = _within(spark, timeout, _probe.ask, spark, tasks, allocation.status == OK)
+        found = _within(spark, timeout, _probe.ask, spark, tasks, in_barrier)
     except Exception as error:
         yield _failed("executors", error, _PACK)
         return
@@ -167,8 +168,7 @@ def _java() -> str:
 
 
 def _allocation(spark: SparkSession) -> str:
-    check_allocation(spark)
-    return "off"
+    return "off" if allows_barrier(spark) else "on, so the workers meet at the driver"
 
 
 def _encryption(spark: SparkSession) -> str:
@@ -182,6 +182,8 @@ def _slots(spark: SparkSession, wanted: int | None, timeout: float) -> str | Che
     amount = gpus_per_task(spark, None, "gpu")
     tasks = -(-(wanted or 1) // max(int(amount), 1))
     wait_for_slots(spark, tasks, f"num_slots={wanted or 1}", "gpu", timeout)
+    if not allows_barrier(spark):
+        return f"{slots_now(spark)} tasks at once now, and Spark asks for more as needed"
     return f"{slots_now(spark)} tasks at once"
 
 
@@ -232,7 +234,8 @@ def check_gpus(found: Sequence[Mapping[str, Any]], amount: float) -> Check:
 
 def check_reach(found: Sequence[Mapping[str, Any]]) -> Check:
     if "unreachable" not in found[0]:
-        return Check("reachability", WARNING, "not checked", "Turn dynamic allocation off first.")
+        remedy = "To check it, run this once with dynamic allocation off."
+        return Check("reachability", WARNING, "not checked", remedy)
     for facts in found:
         if facts["unreachable"]:
             fact = f"{facts['name']} cannot connect to {facts['unreachable'][0]}"

@@ -109,8 +109,8 @@ def make_spark_converter(
         parquet_row_group_size_bytes: The size of the cache's row groups; 2 MiB by default.
         compression_codec: The cache's compression; snappy by default.
         dtype: The type of float, double and decimal columns. None keeps doubles as doubles.
-        cache_dir: Where the cache goes: by default the Spark setting `sparktf.cacheDir`, or the
-            temporary folder. On a cluster every worker must be able to read it.
+        cache_dir: Where the cache goes: by default the Spark setting `spark.sparktf.cacheDir`, or
+            the temporary folder. On a cluster every worker must be able to read it.
         engine: "petastorm" makes `make_tf_dataset` read through the real petastorm.
     """
     if dtype not in ("float32", "float64", None):

@@ -5,6 +5,7 @@ import operator
 import os
 import sys
 import time
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -12,6 +13,8 @@ import pytest
 from pyspark import BarrierTaskContext
 
 import sparktf
+from sparktf._platform import sessions
+from sparktf.runner._driver import check_encryption
 from sparktf.runner._task._environment import host_cores
 from tests.sessions import session
 
@@ -146,8 +149,8 @@ def test_what_is_certain_to_fail_fails_before_launch(spark):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"spark.dynamicAllocation.enabled": "true"}, "dynamicAllocation.enabled=false"),
-        ({"spark.ssl.enabled": "true"}, "tensorflow.spark.distributor.ignoreSsl"),
+        ({"spark.dynamicAllocation.enabled": "true"}, "has room for 1"),
+        ({"spark.ssl.enabled": "true"}, "spark.sparktf.ignoreSsl"),
         (
             {"spark.ssl.enabled": "true", "tensorflow.spark.distributor.ignoreSsl": "true"},
             "has room for 1",
@@ -159,6 +162,26 @@ def test_settings_that_rule_a_run_out(settings, message):
     with pytest.raises(sparktf.ClusterError, match=message):
         Runner(num_slots=2).run(print)
     assert not sparktf.doctor(spark, num_slots=2)
+
+
+def test_settings_have_names_that_spark_submit_keeps(spark, tmp_path, caplog):
+    def cache(**names):
+        with sessions.settings(spark, {name: str(tmp_path / to) for to, name in names.items()}):
+            return sparktf.make_spark_converter(spark.range(1)).cache_dir_url
+
+    assert cache(old="sparktf.cacheDir").startswith(f"file://{tmp_path}/old/")
+    both = cache(old="sparktf.cacheDir", new="spark.sparktf.cacheDir")
+    assert both.startswith(f"file://{tmp_path}/new/")
+
+    def check(*names):
+        caplog.clear()
+        with mock.patch.object(sessions, "flag", lambda _, name: name in names):
+            check_encryption(spark)
+        return caplog.text
+
+    assert "unencrypted" in check("spark.network.crypto.enabled")
+    assert check("spark.network.crypto.enabled", "spark.sparktf.ignoreSsl") == check() == ""
+    assert "not encrypted" in check("spark.ssl.enabled", "spark.sparktf.ignoreSsl")
 
 
 def with_two_gpus_an_executor(amount, folder):

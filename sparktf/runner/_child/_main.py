@@ -14,6 +14,7 @@ from pathlib import Path
 
 from sparktf import _context
 from sparktf._context import Phase
+from sparktf.runner._child._barrier_context import answer_through_meeting
 from sparktf.runner._child._connection import TaskConnection
 from sparktf.runner._child._tracebacks import describe
 from sparktf.runner._protocol import ChildSetup, accumulator_values, restore_spark_state
@@ -34,6 +35,8 @@ def main() -> None:
         setup: ChildSetup = pickle.loads((scratch / "setup").read_bytes())
         _unpack_modules(scratch)
         restore_spark_state(setup.spark)
+        if setup.job.meeting is not None:
+            answer_through_meeting(setup)
         _context.current = setup.job.topology.context(setup.rank, setup.job.attempt)
         _context.activity.report = task.send
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import sparktf
 from sparktf.errors import SparkTFError
-from sparktf.runner._protocol import FailureKind
+from sparktf.runner._protocol import FailureKind, MeetingFailed
 
 _OURS = os.path.dirname(sparktf.__file__) + os.sep
 _STANDARD = sysconfig.get_path("stdlib")
@@ -56,7 +56,9 @@ def describe(error: BaseException) -> dict[str, Any]:
         cause = getattr(error, "message", text).rpartition("\n\n")[2]
         ours = text.rfind("DataError: ")
         last = text[ours:].split("\n\n")[0] if ours >= 0 else f"{name}: {cause or text}"
-    if isinstance(error, BadResult):
+    if isinstance(error, MeetingFailed):
+        kind, head = FailureKind.PEER, "lost its connection to another rank:"
+    elif isinstance(error, BadResult):
         kind, head, last = FailureKind.RESULT, text, ""
     elif from_tensorflow and "Could not start gRPC server" in text:
         kind, head = FailureKind.PORT, "could not listen on its port, which another process took."

@@ -1,7 +1,7 @@
 """Driver: the runners, their checks before a launch, and their restarts."""
 
 from sparktf.runner._driver._cluster import (
-    check_allocation,
+    allows_barrier,
     check_encryption,
     gpus_per_task,
     slots_now,
@@ -13,7 +13,7 @@ from sparktf.runner._driver._runners import MirroredStrategyRunner, ParameterSer
 __all__ = [
     "MirroredStrategyRunner",
     "ParameterServerRunner",
-    "check_allocation",
+    "allows_barrier",
     "check_encryption",
     "gpu_discovery_script",
     "gpus_per_task",

@@ -13,7 +13,12 @@ from sparktf._platform import sessions
 from sparktf.errors import ClusterError
 
 _log = logging.getLogger("sparktf")
-IGNORE_SSL = "tensorflow.spark.distributor.ignoreSsl"
+IGNORE_SSL = "spark.sparktf.ignoreSsl"
+# spark-tensorflow-distributor's name, and that name with the prefix that spark-submit requires.
+_OTHER_NAMES = (
+    "tensorflow.spark.distributor.ignoreSsl",
+    "spark.tensorflow.spark.distributor.ignoreSsl",
+)
 
 
 def gpus_per_task(spark: SparkSession, use_gpu: bool | None, resource: str) -> float:
@@ -30,9 +35,16 @@ def gpus_per_task(spark: SparkSession, use_gpu: bool | None, resource: str) -> f
 
 
 def check_encryption(spark: SparkSession) -> None:
+    ignored = any(sessions.flag(spark, name) for name in (IGNORE_SSL, *_OTHER_NAMES))
     if not sessions.flag(spark, "spark.ssl.enabled"):
+        if sessions.flag(spark, "spark.network.crypto.enabled") and not ignored:
+            _log.warning(
+                "spark.network.crypto.enabled is true, but TensorFlow sends weights and gradients "
+                "unencrypted. Set %s to true to accept that.",
+                IGNORE_SSL,
+            )
         return
-    if not sessions.flag(spark, IGNORE_SSL):
+    if not ignored:
         raise ClusterError(
             "spark.ssl.enabled is true, but TensorFlow sends weights and gradients unencrypted.\n"
             f"To train all the same, set the Spark setting {IGNORE_SSL} to true."
@@ -40,14 +52,10 @@ def check_encryption(spark: SparkSession) -> None:
     _log.warning("%s is set: TensorFlow's traffic between workers is not encrypted.", IGNORE_SSL)
 
 
-def check_allocation(spark: SparkSession) -> None:
-    # A local master would ignore the setting, but the same program would then fail on a cluster.
-    if sessions.flag(spark, "spark.dynamicAllocation.enabled"):
-        raise ClusterError(
-            "Spark cannot run barrier tasks with dynamic allocation, which EMR turns on by "
-            "default.\nStart Spark with --conf spark.dynamicAllocation.enabled=false and a fixed "
-            "--num-executors."
-        )
+def allows_barrier(spark: SparkSession) -> bool:
+    """Spark refuses barrier stages under dynamic allocation, which a local master ignores."""
+    is_dynamic = sessions.flag(spark, "spark.dynamicAllocation.enabled")
+    return not is_dynamic or is_local_threads(sessions.setting(spark, "spark.master") or "")
 
 
 def is_local_threads(master: str) -> bool:
@@ -71,6 +79,7 @@ def slots_at_most(spark: SparkSession, resource: str) -> int | None:
 
     master = sessions.setting(spark, "spark.master") or ""
     task_cpus, executor_cores = number("spark.task.cpus") or 1, number("spark.executor.cores")
+    most = None if allows_barrier(spark) else number("spark.dynamicAllocation.maxExecutors") or 0
     sizes = [float(size) for size in re.findall(r"\d+", master)]
     if is_local_threads(master):
         if "*" in master:
@@ -83,7 +92,8 @@ def slots_at_most(spark: SparkSession, resource: str) -> int | None:
         total = number("spark.cores.max")
         return None if total is None else int(total // task_cpus)
     else:
-        executors, cores = number("spark.executor.instances") or 0, executor_cores or 0
+        executors = (number("spark.executor.instances") if most is None else most) or 0
+        cores = executor_cores or 0
         if not executors or not cores:
             return None
     each = cores // task_cpus
@@ -111,6 +121,8 @@ def wait_for_slots(
             f"{asked} needs {tasks} tasks at once, but {master} has room for {most}.\n"
             f"{more}, or {fewer}."
         )
+    if not allows_barrier(spark):  # executors come only once tasks are pending
+        return
     start, told = time.monotonic(), False
     while (now := slots_now(spark)) is not None and now < tasks:
         waited = time.monotonic() - start

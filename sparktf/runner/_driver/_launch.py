@@ -1,4 +1,4 @@
-"""Driver: one attempt at a job, as a barrier stage or, in local mode, on the driver itself."""
+"""Driver: one attempt at a job, as a Spark stage or, in local mode, on the driver itself."""
 
 from __future__ import annotations
 
@@ -21,10 +21,12 @@ from pyspark.sql import DataFrame, SparkSession
 from sparktf._context import Role
 from sparktf._platform import jobs, sessions
 from sparktf.errors import ClusterError, TrainingError
-from sparktf.runner._driver import _interrupt
+from sparktf.runner._driver import _cluster, _interrupt
+from sparktf.runner._driver._allocation import enough_executors
 from sparktf.runner._driver._console import Console
+from sparktf.runner._driver._meeting import Meeting
 from sparktf.runner._protocol import Channel, Failure, FailureKind, Job, Message, Outcome, Server
-from sparktf.runner._task import RESULT_SCHEMA, TaskPlace, run_in_barrier, run_task
+from sparktf.runner._task import RESULT_SCHEMA, TaskPlace, run_in_stage, run_task
 
 _log = logging.getLogger("sparktf")
 _DESCRIPTION = "spark.job.description"
@@ -95,10 +97,17 @@ def on_driver(job: Job, gpus: Sequence[str]) -> list[Outcome]:
         return [run_task(replace(job, driver=listener.address), place, [])]
 
 
-def in_barrier(spark: SparkSession, job: Job, partitions: DataFrame) -> list[Outcome]:
-    with contextlib.closing(_Listener(spark, _driver_host(spark), job.secret)) as listener:
-        task = functools.partial(run_in_barrier, replace(job, driver=listener.address))
-        stage = partitions.mapInArrow(task, RESULT_SCHEMA, barrier=True)
+def in_spark(spark: SparkSession, job: Job, partitions: DataFrame) -> list[Outcome]:
+    host, tasks, meeting = _driver_host(spark), len(job.topology.roles), None
+    with contextlib.ExitStack() as held:
+        listener = held.enter_context(contextlib.closing(_Listener(spark, host, job.secret)))
+        job = replace(job, driver=listener.address)
+        if not _cluster.allows_barrier(spark):
+            meeting = held.enter_context(contextlib.closing(Meeting(host, tasks, job.options)))
+            held.enter_context(enough_executors(spark, tasks, meeting))
+            job = replace(job, meeting=meeting.address)
+        task = functools.partial(run_in_stage, job)
+        stage = partitions.mapInArrow(task, RESULT_SCHEMA, barrier=meeting is None)
         with _Deadline(spark, job, listener).watching() as deadline:
             try:
                 rows = stage.collect()
@@ -130,10 +139,11 @@ def _explain(error: Exception, job: Job, listener: _Listener, timed_out: bool) -
     if "maxResultSize" in text:
         message = "returned a result that is too large.\nRaise spark.driver.maxResultSize."
         return Failure(FailureKind.RESULT, 0, message)
-    if "barrier" not in text.lower().replace("run_in_barrier", ""):
+    if job.meeting is not None or not re.search("barrier", text.replace("_barrier", ""), re.I):
         if re.search("cancelled|SparkContext was shut down", text, re.IGNORECASE):
             raise TrainingError(f"The Spark job was cancelled: {jobs.brief(error)}") from None
-        raise error  # from a DataFrame passed to run(), so it is the user's own
+        if not listener.seen or job.meeting is None:
+            raise error  # from a DataFrame passed to run(), so it is the user's own
     task = re.search(r"ResultTask\(\d+, (\d+)\)", text)
     rank = int(task[1]) if task else next(iter(listener.vanished), None)
     reason = re.search(r"ExecutorLostFailure.*|Python worker exited.*|\w+Error: .*", text)

@@ -73,7 +73,6 @@ class Run:
                 self._cleanup.callback(plain[name].delete)
         else:
             _cluster.check_encryption(spark)
-            _cluster.check_allocation(spark)
         sources = {name: SpillSource.like(df) for name, df in frames.items()}
         # The evaluator has a pickle of its own, so that it does not rebuild train_fn's models.
         parts: dict[str, object] = {"train": (train_fn, plain)}
@@ -202,7 +201,7 @@ class Run:
     def _attempt(self, job: Job) -> list[Outcome]:
         if self._plan.spark is None:
             return _launch.on_driver(job, self._plan.driver_gpus)
-        return _launch.in_barrier(self._plan.spark, job, self._partitions)
+        return _launch.in_spark(self._plan.spark, job, self._partitions)
 
 
 def _check_signature(train_fn: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 from sparktf.runner._protocol._channel import Channel, Message, Server
 from sparktf.runner._protocol._job import ChildSetup, Job, Options, Topology, accepted_keywords
+from sparktf.runner._protocol._meeting import MeetingAddress, MeetingClient, MeetingFailed
 from sparktf.runner._protocol._outcomes import Failure, FailureKind, Outcome, first_cause
 from sparktf.runner._protocol._spark_state import (
     accumulator_values,
@@ -17,6 +18,9 @@ __all__ = [
     "Failure",
     "FailureKind",
     "Job",
+    "MeetingAddress",
+    "MeetingClient",
+    "MeetingFailed",
     "Message",
     "Options",
     "Outcome",

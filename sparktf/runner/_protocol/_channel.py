@@ -43,6 +43,10 @@ class Channel:
     def connect(cls, address: tuple[str, int], secret: bytes, timeout: float) -> Channel:
         return cls(socket.create_connection(address, timeout), secret, is_server=False)
 
+    @property
+    def own_host(self) -> str:
+        return self._socket.getsockname()[0]
+
     def send(self, message: Message) -> None:
         body = json.dumps(message).encode()
         with self._lock:

@@ -14,6 +14,7 @@ from sparktf._context import Role, WorkerContext
 from sparktf._platform.jobs import Shared
 from sparktf.io._reading import SpillSource
 from sparktf.runner._protocol import _spark_state
+from sparktf.runner._protocol._meeting import MeetingAddress
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class Job:
     driver: tuple[str, int] | None = None
     echo: bool = False  # repeat output in the executor's own log
     attempt: int = 0
+    meeting: MeetingAddress | None = None  # None in a barrier stage
 
 
 def accepted_keywords(function: Callable[..., Any], names: Iterable[str]) -> list[str]:
@@ -92,3 +94,4 @@ class ChildSetup:
     rank: int
     frames: Mapping[str, SpillSource]
     spark: _spark_state.SparkState
+    addresses: Sequence[str]  # of all ranks

@@ -2,14 +2,15 @@
 
 from sparktf.runner._task._environment import RESERVED_VARIABLES, driver_variables
 from sparktf.runner._task._gpus import visible_devices
-from sparktf.runner._task._main import RESULT_SCHEMA, TaskPlace, run_in_barrier, run_task
+from sparktf.runner._task._main import TaskPlace, run_task
+from sparktf.runner._task._stage import RESULT_SCHEMA, run_in_stage
 
 __all__ = [
     "RESERVED_VARIABLES",
     "RESULT_SCHEMA",
     "TaskPlace",
     "driver_variables",
-    "run_in_barrier",
+    "run_in_stage",
     "run_task",
     "visible_devices",
 ]

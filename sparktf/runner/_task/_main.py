@@ -14,12 +14,11 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
-from pyspark import BarrierTaskContext
 
 from sparktf._context import Phase, Role
 from sparktf._platform import storage
@@ -29,6 +28,7 @@ from sparktf.runner._protocol import (
     Failure,
     FailureKind,
     Job,
+    MeetingFailed,
     Message,
     Outcome,
     add_to_accumulators,
@@ -41,34 +41,17 @@ from sparktf.runner._task._process import Child
 from sparktf.runner._task._stalls import Status
 from sparktf.runner._task._status_link import StatusClient, StatusServer
 
-RESULT_SCHEMA = "outcome binary, result binary"
-_PART_BYTES = 16 << 20
 _BUSY_SHARE = 0.04  # of a core; TensorFlow's idle threads use less
 
 
 @dataclass(frozen=True)
 class TaskPlace:
-    """A task's place in the barrier stage, or the driver's in local mode."""
+    """A task's place in the stage, or the driver's in local mode."""
 
     rank: int
     host: str
     gpus: Sequence[str]
     gather: Callable[[str], list[str]]
-
-
-def run_in_barrier(job: Job, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    context = BarrierTaskContext.get()
-    rank = context.partitionId()
-    host = context.getTaskInfos()[rank].address.rpartition(":")[0]
-    gpus = context.resources().get(job.topology.gpu_resource)
-    outcome = run_task(
-        job, TaskPlace(rank, host, gpus.addresses if gpus else [], context.allGather), batches
-    )
-    parts = [(pickle.dumps(replace(outcome, result=b"")), b"")]
-    for start in range(0, len(outcome.result), _PART_BYTES):
-        parts.append((b"", outcome.result[start : start + _PART_BYTES]))
-    for described, result in parts:
-        yield pa.RecordBatch.from_pydict({"outcome": [described], "result": [result]})
 
 
 def run_task(job: Job, place: TaskPlace, batches: Iterable[pa.RecordBatch]) -> Outcome:
@@ -80,6 +63,8 @@ def run_task(job: Job, place: TaskPlace, batches: Iterable[pa.RecordBatch]) -> O
         held.callback(output.close)
         try:
             outcome.failure = _Task(job, place, output, outcome, held).run(batches)
+        except MeetingFailed as error:
+            outcome.failure = error.failure
         except (OSError, ClusterError) as error:
             outcome.failure = _cannot_start(place.rank, error)
         output.post({"left": True})
@@ -195,6 +180,7 @@ class _Task:
             place.rank,
             self._frames,
             capture_spark_state(job.broadcasts),
+            addresses,
         )
         (scratch / "setup").write_bytes(pickle.dumps(setup))
         if sys.platform != "linux":  # elsewhere two sockets cannot share the port

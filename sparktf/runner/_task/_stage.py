@@ -1,0 +1,59 @@
+"""Barrier task: the function that Spark runs for each rank, in a barrier stage or without one."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+from pyspark import BarrierTaskContext, TaskContext
+
+from sparktf.runner._protocol import Job, MeetingClient, MeetingFailed, Outcome
+from sparktf.runner._task._main import TaskPlace, run_task
+
+RESULT_SCHEMA = "outcome binary, result binary"
+_PART_BYTES = 16 << 20
+
+
+def run_in_stage(job: Job, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    outcome = (_with_barrier if job.meeting is None else _with_meeting)(job, batches)
+    parts = [(pickle.dumps(replace(outcome, result=b"")), b"")]
+    for start in range(0, len(outcome.result), _PART_BYTES):
+        parts.append((b"", outcome.result[start : start + _PART_BYTES]))
+    for described, result in parts:
+        yield pa.RecordBatch.from_pydict({"outcome": [described], "result": [result]})
+
+
+def _gpus(job: Job, context: TaskContext) -> Sequence[str]:
+    found = context.resources().get(job.topology.gpu_resource)
+    return found.addresses if found else []
+
+
+def _with_barrier(job: Job, batches: Iterable[pa.RecordBatch]) -> Outcome:
+    context = BarrierTaskContext.get()
+    rank = context.partitionId()
+    host = context.getTaskInfos()[rank].address.rpartition(":")[0]
+    return run_task(job, TaskPlace(rank, host, _gpus(job, context), context.allGather), batches)
+
+
+def _with_meeting(job: Job, batches: Iterable[pa.RecordBatch]) -> Outcome:
+    context = TaskContext.get()
+    assert context is not None and job.meeting is not None
+    rank, client = context.partitionId(), None
+    try:
+        client = MeetingClient(job.meeting, rank)
+        client.claim()
+        place = TaskPlace(rank, _for_port(client.host), _gpus(job, context), client.gather)
+        return run_task(job, place, batches)
+    except MeetingFailed as error:
+        for _ in batches:  # Spark reuses a Python worker only once its input is used up
+            pass
+        return Outcome(rank, client.host if client else "", error.failure)
+    finally:
+        if client is not None:
+            client.leave()
+
+
+def _for_port(host: str) -> str:
+    return f"[{host}]" if ":" in host else host

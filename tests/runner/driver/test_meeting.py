@@ -1,0 +1,85 @@
+"""The meeting of ordinary tasks, on real sockets and with threads for tasks."""
+
+import contextlib
+import math
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sparktf.runner._driver import _meeting
+from sparktf.runner._driver._allocation import extra_tasks
+from sparktf.runner._protocol import FailureKind, MeetingClient, MeetingFailed, Options
+
+pytestmark = pytest.mark.timeout(60)
+
+
+@contextlib.contextmanager
+def meeting(size, startup_timeout=30):
+    server = _meeting.Meeting("127.0.0.1", size, Options({}, startup_timeout, 1, 0, *[None] * 3))
+    with ThreadPoolExecutor(8) as pool, contextlib.closing(server):
+
+        def arrive(rank):
+            """The client and its claim, once the server has heard that."""
+            client, before = MeetingClient(server.address, rank), list(server._claims)
+            claim = pool.submit(client.claim)
+            while not (claim.done() or set(server._claims) - set(before)):
+                wait([claim], 0.01)
+            return client, claim
+
+        yield arrive, pool
+
+
+def failure_of(future):
+    with pytest.raises(MeetingFailed) as raised:
+        future.result()
+    return raised.value.failure.kind, raised.value.failure.rank
+
+
+def test_a_second_task_never_holds_a_rank_beside_the_first_nor_after_it():
+    with meeting(2) as (arrive, pool):
+        (first, _), (_, twin), (other, met) = arrive(0), arrive(0), arrive(1)
+        met.result()
+        for texts in (["a", "é"], ["", "b"]):
+            assert list(pool.map(MeetingClient.gather, (first, other), texts)) == [texts] * 2
+        waiting = pool.submit(other.gather, "c")
+        assert not wait([twin, waiting], 0.3).done
+        first._channel.close()
+        for future in (twin, waiting, arrive(0)[1]):
+            assert failure_of(future) == (FailureKind.LOST, 0)
+
+
+def test_before_all_have_met_a_retry_takes_over():
+    with meeting(2) as (arrive, pool):
+        lost, _ = arrive(0)
+        retry, claim = arrive(0)
+        lost._channel.close()
+        wait([claim], 0.3)
+        other, _ = arrive(1)
+        claim.result()
+        assert list(pool.map(MeetingClient.gather, (retry, other), "ab")) == [["a", "b"]] * 2
+
+
+def test_every_wait_ends(monkeypatch):
+    with meeting(3, startup_timeout=0.5) as (arrive, _):
+        assert failure_of(arrive(0)[1]) == failure_of(arrive(1)[1]) == (FailureKind.SETUP, None)
+    with meeting(1, startup_timeout=0.5) as (arrive, _):  # the first task's result never arrives
+        arrive(0)[0].leave()
+        assert failure_of(arrive(0)[1]) == (FailureKind.LOST, 0)
+    with meeting(2) as (arrive, pool):  # one ends while the other waits for it
+        (waits, met), (leaves, _) = arrive(0), arrive(1)
+        met.result()
+        leaves.leave()
+        assert failure_of(pool.submit(waits.gather, "")) == (FailureKind.LOST, 1)
+    monkeypatch.setattr(_meeting, "_LEAST_SILENCE", 3)
+    with meeting(1) as (arrive, _):  # its host falls silent, and closes nothing
+        arrive(0)[0]._closed.set()
+        with pytest.raises(MeetingFailed, match="was lost with its Spark task"):
+            arrive(0)[1].result()
+
+
+@given(st.integers(1, 500), st.floats(0.01, 1))
+def test_spark_wants_room_for_all_tasks(tasks, ratio):
+    assert math.ceil((tasks + extra_tasks(tasks, ratio)) * ratio) >= tasks
+    assert extra_tasks(tasks, 1) == 0
