@@ -139,7 +139,7 @@ def _explain(error: Exception, job: Job, listener: _Listener, timed_out: bool) -
     if "maxResultSize" in text:
         message = "returned a result that is too large.\nRaise spark.driver.maxResultSize."
         return Failure(FailureKind.RESULT, 0, message)
-    if job.meeting is not None or not re.search("barrier", text.replace("_barrier", ""), re.I):
+    if job.meeting is not None or not re.search(r"\bbarrier", text, re.IGNORECASE):
         if re.search("cancelled|SparkContext was shut down", text, re.IGNORECASE):
             raise TrainingError(f"The Spark job was cancelled: {jobs.brief(error)}") from None
         if not listener.seen or job.meeting is None:
