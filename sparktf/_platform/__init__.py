@@ -3,4 +3,14 @@
 Other packages use these modules by name, as in `storage.read_bytes(url)`.
 """
 
-__all__ = ["arrow", "dataframes", "folders", "jobs", "sessions", "shipping", "storage"]
+__all__ = [
+    "arrow",
+    "dataframes",
+    "folders",
+    "hadoop",
+    "jobs",
+    "paths",
+    "sessions",
+    "shipping",
+    "storage",
+]

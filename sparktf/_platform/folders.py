@@ -12,8 +12,8 @@ from collections.abc import Iterator
 
 from pyspark.sql import SparkSession
 
-from sparktf._platform import jobs, sessions, shipping, storage
-from sparktf.errors import ClusterError
+from sparktf._platform import filesystems, hadoop, jobs, paths, sessions, shipping, storage
+from sparktf.errors import ClusterError, DataError
 
 CACHE_DIR_SETTING = "spark.sparktf.cacheDir"
 _EARLIER_SETTING = "sparktf.cacheDir"  # spark-submit drops names that do not start with "spark."
@@ -23,6 +23,9 @@ CACHE_REMEDY = (
     "mount, or pass the DataFrame to runner.run(), which needs no folder."
 )
 
+_SHARED_SCHEMES = ("hdfs:", "viewfs:", "s3:", "s3a:", "gs:")
+
+_log = logging.getLogger("sparktf")
 _written: dict[str, int] = {}  # URL to process id: a forked process must not remove its parent's
 
 
@@ -31,8 +34,26 @@ def configured_folder(spark: SparkSession) -> str | None:
     return next(filter(None, (sessions.setting(spark, name) for name in names)), None)
 
 
+def shared_folder(spark: SparkSession) -> str | None:
+    """The configured folder; else, on a cluster, a private one on its default file system."""
+    if configured := configured_folder(spark):
+        return paths.to_write(configured, spark)
+    settings = hadoop.refresh(spark)
+    if sessions.on_one_host(spark) or not settings.default_fs.startswith(_SHARED_SCHEMES):
+        return None
+    url = f"{settings.home}/.sparktf"
+    try:
+        filesystems.make_private_folder(*storage.resolve(url))
+    except (OSError, DataError) as error:
+        _log.warning("Cannot keep caches in %s: %s", url, error)
+        return None
+    return url
+
+
 def parent_folder(spark: SparkSession, cache_dir: storage.PathLike | None) -> str:
-    return storage.absolute(cache_dir or configured_folder(spark) or tempfile.gettempdir())
+    if cache_dir:
+        return paths.to_write(cache_dir, spark)
+    return shared_folder(spark) or storage.absolute(tempfile.gettempdir())
 
 
 @contextlib.contextmanager
@@ -71,6 +92,8 @@ def require_shared(spark: SparkSession, url: str, remedy: str) -> None:
     def look(task: int) -> bool:
         try:
             return storage.exists(probe)
+        except DataError:  # the executor lacks a client, which the error names
+            raise
         except (OSError, ValueError):
             return False
 
@@ -100,4 +123,4 @@ def _remove_all() -> None:
         try:
             remove(url)
         except Exception as error:
-            logging.getLogger("sparktf").warning("Could not remove the cache %s: %s", url, error)
+            _log.warning("Could not remove the cache %s: %s", url, error)

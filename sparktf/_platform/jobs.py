@@ -13,6 +13,7 @@ from pyspark import SparkContext, SparkStageInfo
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
+from sparktf._platform import hadoop
 from sparktf._platform.sessions import is_connect
 from sparktf.errors import SparkTFError
 
@@ -118,7 +119,10 @@ def run_tasks(spark: SparkSession, work: Callable[[int], Result], tasks: int) ->
 def collect(df: DataFrame, work: Callable[[Iterator[pa.RecordBatch]], Result]) -> list[Result]:
     """The result of `work` on each partition. Our own errors come back as they are."""
 
+    settings = hadoop.refresh(df.sparkSession)
+
     def run(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        hadoop.adopt(settings)
         result: object
         try:
             result = work(iter(batches))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import fnmatch
 import os
 import posixpath
 import re
@@ -13,6 +13,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 from pyarrow import fs as pafs
 
+from sparktf._platform import filesystems
 from sparktf.errors import DataError
 
 PathLike = str | os.PathLike[str]
@@ -31,7 +32,13 @@ def _split(url: PathLike) -> tuple[str, str, str]:
         return "file", "", os.path.abspath(os.path.expanduser(text))
     scheme, authority, path = match[1].lower(), match[2] or "", match[3]
     if scheme == "dbfs":
-        return "file", "", posixpath.normpath(f"/dbfs/{authority}/{path}")
+        path = posixpath.normpath("/" + f"{authority}/{path}".lstrip("/"))
+        # Databricks mounts Unity Catalog's volumes beside /dbfs, not inside it.
+        return (
+            "file",
+            "",
+            path if f"{path}/".startswith("/Volumes/") else f"/dbfs{path}".rstrip("/"),
+        )
     if scheme == "file":
         if authority not in ("", "localhost"):
             raise ValueError(
@@ -44,12 +51,21 @@ def _split(url: PathLike) -> tuple[str, str, str]:
     return _ALIASES.get(scheme, scheme), authority, path.rstrip("/")
 
 
+def has_scheme(path: str) -> bool:
+    return _URL.fullmatch(path) is not None
+
+
+def is_object_store(url: PathLike) -> bool:
+    """There a file appears only once it is complete, and renaming it is copying it."""
+    return _split(url)[0] in filesystems.OBJECT_STORES
+
+
 def is_local(url: PathLike) -> bool:
     return _split(url)[0] == "file"
 
 
 def absolute(url: PathLike) -> str:
-    """A URL that means the same to Spark and to every process, whatever its working folder."""
+    """A URL that means the same in every process. Here no scheme means local; see `paths`."""
     scheme, _, path = _split(url)
     text = os.fspath(url)
     if scheme == "file" and not text.startswith("dbfs:"):
@@ -57,34 +73,21 @@ def absolute(url: PathLike) -> str:
     return text.rstrip("/")
 
 
-@functools.lru_cache(maxsize=32)
-def _remote(scheme: str, authority: str, s3_endpoint: str | None) -> pafs.FileSystem:
-    if scheme == "s3" and s3_endpoint:
-        # pyarrow 14 does not read the endpoint variables itself.
-        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-        return pafs.S3FileSystem(endpoint_override=s3_endpoint, region=region or "us-east-1")
-    if scheme in ("s3", "gs"):
-        return pafs.FileSystem.from_uri(f"{scheme}://{authority}")[0]
-    if scheme in ("hdfs", "viewfs"):
-        return pafs.FileSystem.from_uri(f"{scheme}://{authority or 'default'}/")[0]
-    raise LookupError(scheme)
-
-
 def resolve(url: PathLike) -> tuple[pafs.FileSystem, str]:
     """The file system of `url`, and its path there."""
     scheme, authority, path = _split(url)
     if scheme == "file":
         return pafs.LocalFileSystem(), path
-    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
     try:
-        filesystem = _remote(scheme, authority, endpoint)
-        return filesystem, authority + path if scheme in ("s3", "gs") else path
-    except LookupError:
-        pass
+        if scheme in filesystems.OBJECT_STORES:
+            return filesystems.client(scheme, authority), authority + path
+        if scheme in filesystems.HDFS:
+            return filesystems.client(scheme, authority), path
     except (OSError, pa.ArrowException) as error:
         hint = (
-            "pyarrow needs libhdfs: set HADOOP_HOME, and CLASSPATH to `hadoop classpath --glob`."
-            if scheme in ("hdfs", "viewfs")
+            "Check that hdfs-native is installed here, and that the URL or HADOOP_CONF_DIR names "
+            "the name node."
+            if scheme in filesystems.HDFS
             else "Check the bucket's name and this process's credentials."
         )
         raise DataError(f"Cannot open {url}: {error}\n{hint}") from None
@@ -149,6 +152,14 @@ def list_data_files(url: PathLike) -> dict[str, pafs.FileInfo]:
     return {name: file for name, file in files.items() if not _hidden(name)}
 
 
+def matching(folder: str, pattern: str) -> list[str]:
+    return fnmatch.filter(list_data_files(folder), pattern)
+
+
+def has_files(url: PathLike) -> bool:
+    return bool(list_files(url))
+
+
 def _hidden(name: str) -> bool:
     return name.endswith("_$folder$") or any(
         part.startswith(".") or (part.startswith("_") and "=" not in part)
@@ -169,7 +180,7 @@ def read_bytes(url: PathLike) -> bytes:
 def write_bytes(url: PathLike, data: bytes | memoryview) -> None:
     """Write a file that is either whole or absent."""
     filesystem, path = resolve(url)
-    if filesystem.type_name in ("s3", "gcs"):  # an object appears only once it is complete
+    if is_object_store(url):
         with filesystem.open_output_stream(path, compression=None) as stream:
             stream.write(data)
         return

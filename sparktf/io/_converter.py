@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from pyspark.sql import DataFrame
 
 from sparktf._checks import whole_number
-from sparktf._platform import dataframes, folders, sessions, storage
+from sparktf._platform import dataframes, folders, paths, sessions, storage
 from sparktf.errors import DataError
 from sparktf.io import _petastorm
 from sparktf.io._parquet import CODECS, ROW_GROUP_BYTES, ParquetSource, survey, write_cache
@@ -110,7 +110,8 @@ def make_spark_converter(
         compression_codec: The cache's compression; snappy by default.
         dtype: The type of float, double and decimal columns. None keeps doubles as doubles.
         cache_dir: Where the cache goes: by default the Spark setting `spark.sparktf.cacheDir`, or
-            the temporary folder. On a cluster every worker must be able to read it.
+            `.sparktf` in your home folder on the cluster's default file system, or the temporary
+            folder. On a cluster every worker must be able to read it.
         engine: "petastorm" makes `make_tf_dataset` read through the real petastorm.
     """
     if dtype not in ("float32", "float64", None):
@@ -126,7 +127,7 @@ def make_spark_converter(
     if engine == "petastorm":
         _petastorm.require_petastorm()
     if isinstance(df, (str, os.PathLike)):
-        source = survey(storage.absolute(df), sessions.existing_session())
+        source = survey(paths.to_read(df), sessions.existing_session())
         return SparkDatasetConverter(source, dtype, None, engine)
     dataframes.require_dataframe("df", df)
     if df.isStreaming:

@@ -16,7 +16,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from sparktf._checks import whole_number
-from sparktf._platform import arrow, dataframes, folders, sessions, storage
+from sparktf._platform import arrow, dataframes, folders, paths, sessions, storage
 from sparktf.errors import DataError
 from sparktf.io._parquet import open_file, to_parquet_bytes, unreadable
 from sparktf.io._schema import require_columns
@@ -126,7 +126,7 @@ class Vocabulary:
 
     def save(self, path: storage.PathLike) -> None:
         """Write to a folder that is new or empty. docs/formats.md describes its contents."""
-        url = storage.absolute(path)
+        url = paths.to_write(path)
         if storage.list_files(url):
             raise FileExistsError(f"{url} is not empty. Save the vocabulary to a new folder.")
         spark = sessions.existing_session()
@@ -141,7 +141,7 @@ class Vocabulary:
     @classmethod
     def load(cls, path: storage.PathLike) -> Vocabulary:
         """Open a folder that `save` wrote."""
-        url = storage.absolute(path)
+        url = paths.to_read(path)
         if not storage.exists(f"{url}/{_MANIFEST}"):
             raise DataError(f"{url} has no {_MANIFEST}: it is no vocabulary, or was not finished.")
         try:
@@ -232,7 +232,7 @@ def build_vocabulary(
 def _freeze(df: DataFrame) -> DataFrame:
     """The rows as they are now. Spark's cache would compute them anew from a changed source."""
     spark = df.sparkSession
-    if not sessions.on_one_host(spark) and not folders.configured_folder(spark):
+    if not sessions.on_one_host(spark) and not folders.shared_folder(spark):
         return dataframes.local_checkpoint(df)
     with folders.new_folder(spark, folders.parent_folder(spark, None)) as url:
         df.write.parquet(f"{url}/data")

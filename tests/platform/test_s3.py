@@ -1,91 +1,32 @@
 """Against a real S3 server, SeaweedFS, on loopback."""
 
-import contextlib
-import json
 import shutil
-import socket
-import subprocess
-import time
 
 import numpy as np
 import pytest
-from pyarrow import fs
 
 import sparktf
 from sparktf._platform import storage
+from tests import s3
 from tests.runner import resumable
 
 pytestmark = pytest.mark.slow
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as held:
-        return [
-            held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            for _ in range(count)
-        ]
 
 
 @pytest.fixture
 def env(tmp_path, monkeypatch):
     if not shutil.which("weed"):
         pytest.skip("SeaweedFS (weed) is not on PATH")
-    services = ["master", "volume", "filer", "s3"]
-    names = [f"{service}.port{kind}" for service in services for kind in ("", ".grpc")]
-    ports = dict(zip(names, free_ports(8), strict=True))
-    user = {
-        "name": "test",
-        "credentials": [{"accessKey": "test-key", "secretKey": "test-secret"}],
-        "actions": ["Admin"],
-    }
-    (tmp_path / "s3.json").write_text(json.dumps({"identities": [user]}))
-    command = [
-        "weed",
-        "server",
-        "-s3",
-        "-s3.config=s3.json",
-        "-dir=.",
-        "-ip=127.0.0.1",
-        "-ip.bind=127.0.0.1",
-    ]
-    command += [
-        "-master.volumeSizeLimitMB=64",
-        "-volume.minFreeSpace=0",
-        "-master.telemetry=false",
-        "-s3.port.iceberg=0",
-    ]
-    command += [f"-{name}={port}" for name, port in ports.items()]
-    variables = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}",
-        "AWS_ACCESS_KEY_ID": "test-key",
-        "AWS_SECRET_ACCESS_KEY": "test-secret",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    with (
-        open(tmp_path / "log", "w") as log,
-        subprocess.Popen(command, cwd=tmp_path, stdout=log, stderr=log) as server,
-    ):
-        try:
-            s3 = fs.S3FileSystem(
-                endpoint_override=variables["AWS_ENDPOINT_URL"],
-                region="us-east-1",
-                allow_bucket_creation=True,
-            )
-            deadline = time.monotonic() + 90
-            while True:
-                with contextlib.suppress(OSError):
-                    s3.create_dir("lake")
-                    storage.write_bytes("s3://lake/ready", b"yes")
-                    break
-                assert time.monotonic() < deadline and server.poll() is None, (
-                    tmp_path / "log"
-                ).read_text()[-2000:]
-                time.sleep(0.5)
-            yield variables
-        finally:
-            server.kill()
+    with s3.server(tmp_path) as endpoint:
+        variables = {
+            "AWS_ENDPOINT_URL": endpoint,
+            "AWS_ACCESS_KEY_ID": s3.KEY,
+            "AWS_SECRET_ACCESS_KEY": s3.SECRET,
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        yield variables
 
 
 def test_rows_checkpoints_and_models_on_s3(spark, env, tmp_path):

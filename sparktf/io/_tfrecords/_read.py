@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fnmatch
 import os
 import re
 import shutil
@@ -18,7 +17,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_type
 
-from sparktf._platform import arrow, dataframes, jobs, sessions, shipping, storage
+from sparktf._platform import arrow, dataframes, hadoop, jobs, paths, sessions, shipping, storage
 from sparktf.errors import DataError
 from sparktf.io._tfrecords import _encoding
 
@@ -31,16 +30,16 @@ def read_tfrecords(path: storage.PathLike, schema: T.StructType | str | None = N
     Without `schema` every record is read once to infer it: a feature that always has one value
     is a scalar column, and bytes that are always UTF-8 are strings. A missing feature is null.
     """
-    url = storage.absolute(path)
+    spark = sessions.session()
+    url = paths.to_read(path, spark)
     folder, _, pattern = url.rpartition("/")
     if re.search(r"[*?\[]", pattern) and not storage.exists(url):
-        names = fnmatch.filter(storage.list_data_files(folder), pattern)
+        names = storage.matching(folder, pattern)
     else:
         folder, names = url, list(storage.list_data_files(url))
     files = [storage.join(folder, name) for name in names]
     if not files:
         raise DataError(f"There are no TFRecord files at {url}.")
-    spark = sessions.session()
     shipping.prepare(spark)
     tasks = min(len(files), 2000)
 
@@ -60,7 +59,10 @@ def read_tfrecords(path: storage.PathLike, schema: T.StructType | str | None = N
     for field in wanted:
         _encoding.leaf_of(field.name, field.type)
 
+    settings = hadoop.current
+
     def read(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        hadoop.adopt(settings)
         for task in (task for batch in batches for task in batch.column(0).to_pylist()):
             for rows, columns in _batches(share(task)):
                 arrays = [_conform(columns.get(f.name), f.type, f.name, rows) for f in wanted]

@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql import DataFrame
 
-from sparktf._platform import dataframes, folders, jobs, sessions, shipping, storage
+from sparktf._platform import dataframes, folders, jobs, paths, sessions, shipping, storage
 from sparktf.errors import DataError
 from sparktf.io._schema import require_supported
 from sparktf.io._tfrecords import _encoding
@@ -42,7 +42,7 @@ def write_tfrecords(
     nested = [leaf.path[0] for leaf in leaves if len(leaf.dims) == 2]
     if nested and record_type == "Example":
         raise DataError(f'Column {nested[0]!r} is nested. Pass record_type="SequenceExample".')
-    url, spark, names = storage.absolute(path), df.sparkSession, df.columns
+    url, spark, names = paths.to_write(path, df.sparkSession), df.sparkSession, df.columns
     if storage.list_files(url):
         raise FileExistsError(f"{url} already holds files. Choose a new folder, or remove it.")
     staging = f"{url}/_temporary"

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from sparktf import _context
 from sparktf._context import Phase
+from sparktf._platform import hadoop
 from sparktf.runner._child._barrier_context import answer_through_meeting
 from sparktf.runner._child._connection import TaskConnection
 from sparktf.runner._child._tracebacks import describe
@@ -34,6 +35,7 @@ def main() -> None:
     try:
         setup: ChildSetup = pickle.loads((scratch / "setup").read_bytes())
         _unpack_modules(scratch)
+        hadoop.adopt(setup.job.hadoop)
         restore_spark_state(setup.spark)
         if setup.job.meeting is not None:
             answer_through_meeting(setup)

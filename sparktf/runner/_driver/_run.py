@@ -20,7 +20,7 @@ from pyspark.sql import DataFrame, SparkSession
 from sparktf._checkpoints import RunRecord, finish_run, open_run
 from sparktf._context import Role
 from sparktf._models import from_bytes
-from sparktf._platform import dataframes, folders, jobs, sessions, shipping, storage
+from sparktf._platform import dataframes, folders, hadoop, jobs, sessions, shipping, storage
 from sparktf.errors import TrainingError
 from sparktf.io import make_spark_converter
 from sparktf.io._reading import SpillSource
@@ -65,6 +65,7 @@ class Run:
     ) -> None:
         spark, topology = self._plan.spark, self._plan.topology
         _check_signature(train_fn, kwargs)
+        hadoop.refresh(spark)
         frames = {name: df for name, df in kwargs.items() if dataframes.is_dataframe(df)}
         plain = {name: value for name, value in kwargs.items() if name not in frames}
         if spark is None:
@@ -108,6 +109,7 @@ class Run:
             run_id=run_id,
             seed=seed,
             secret=secrets.token_bytes(32),
+            hadoop=hadoop.current,
             max_result_bytes=0 if spark is None else _max_result_bytes(spark),
             broadcasts=payload.broadcasts,
             accumulators=payload.accumulators,

@@ -16,7 +16,7 @@ from pyspark.sql import SparkSession
 
 from sparktf._checks import seconds, whole_number
 from sparktf._context import Role
-from sparktf._platform import sessions, storage
+from sparktf._platform import paths, sessions, storage
 from sparktf.errors import ClusterError
 from sparktf.runner._driver import _cluster, _gpus, _run
 from sparktf.runner._protocol import Options, Topology
@@ -34,8 +34,8 @@ class _TooFewGpus(ClusterError, ValueError):
     """A ValueError too, as in spark-tensorflow-distributor."""
 
 
-def _url(path: storage.PathLike | None) -> str | None:
-    return None if path is None else storage.absolute(path)
+def _text(path: storage.PathLike | None) -> str | None:
+    return None if path is None else os.fspath(path)
 
 
 def _checked(given: Options, has_evaluator: bool) -> Options:
@@ -81,6 +81,14 @@ class _Runner(abc.ABC):
             _log.addHandler(handler)
         if _log.level == logging.NOTSET:
             _log.setLevel(logging.INFO)
+
+    def _locate_folders(self) -> None:
+        """Once there is a session, whose default file system says what a bare path means."""
+        folders = {name: getattr(self._options, name) for name in ("checkpoint_dir", "tensorboard")}
+        found: dict[str, Any] = {
+            name: paths.to_continue(path) for name, path in folders.items() if path is not None
+        }
+        self._options = dataclasses.replace(self._options, **found)
 
     @abc.abstractmethod
     def _plan(self) -> _run.Plan: ...
@@ -160,9 +168,9 @@ class MirroredStrategyRunner(_Runner):
             startup_timeout=startup_timeout,
             stall_timeout=stall_timeout,
             max_restarts=max_restarts,
-            checkpoint_dir=_url(checkpoint_dir),
+            checkpoint_dir=_text(checkpoint_dir),
             checkpoint_every=checkpoint_every,
-            tensorboard=_url(tensorboard),
+            tensorboard=_text(tensorboard),
             exact=exact,
         )
         super().__init__(options, evaluator, tensorboard_host)
@@ -173,6 +181,7 @@ class MirroredStrategyRunner(_Runner):
             raise ValueError("An evaluator needs a Spark task of its own. Pass local_mode=False.")
         if not local_mode:
             self._plan()
+        self._locate_folders()
 
     def _session(self) -> SparkSession:
         return sessions.session(self._num_slots + (self._evaluator is not None))
@@ -246,15 +255,16 @@ class ParameterServerRunner(_Runner):
             startup_timeout=startup_timeout,
             stall_timeout=stall_timeout,
             max_restarts=max_restarts,
-            checkpoint_dir=_url(checkpoint_dir),
+            checkpoint_dir=_text(checkpoint_dir),
             checkpoint_every=checkpoint_every,
-            tensorboard=_url(tensorboard),
+            tensorboard=_text(tensorboard),
         )
         super().__init__(options, evaluator, tensorboard_host)
         self._workers = whole_number("num_workers", num_workers)
         self._servers = whole_number("num_ps", num_ps)
         self._use_gpu = use_gpu
         self._plan()
+        self._locate_folders()
 
     def _session(self) -> SparkSession:
         return sessions.session(1 + self._workers + self._servers + (self._evaluator is not None))

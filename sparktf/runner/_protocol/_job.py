@@ -11,6 +11,7 @@ from typing import Any
 from pyspark import Accumulator, Broadcast
 
 from sparktf._context import Role, WorkerContext
+from sparktf._platform.hadoop import Settings
 from sparktf._platform.jobs import Shared
 from sparktf.io._reading import SpillSource
 from sparktf.runner._protocol import _spark_state
@@ -70,6 +71,7 @@ class Job:
     run_id: str
     seed: int
     secret: bytes = field(repr=False)
+    hadoop: Settings = field(default_factory=Settings)
     max_result_bytes: int = 0
     broadcasts: Sequence[Broadcast[Any]] = ()
     accumulators: Sequence[Accumulator[Any]] = ()

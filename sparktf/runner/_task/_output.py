@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from sparktf.runner._protocol import Channel, Job, Message
 
@@ -25,9 +25,11 @@ _NOISE = re.compile(
 _LONGEST_LINE = 1 << 16
 
 
-def redactor(env: Mapping[str, str]) -> Callable[[str], str]:
-    """Hides the values of `env=`. A value too short to be a secret would garble other text."""
-    parts = {part for value in env.values() for part in value.splitlines() if len(part) >= 6}
+def redactor(env: Mapping[str, str], keys: Iterable[str] = ()) -> Callable[[str], str]:
+    """Hides the values of `env=`, and `keys`. One too short to be a secret would garble text."""
+    parts = {
+        part for value in (*env.values(), *keys) for part in value.splitlines() if len(part) >= 6
+    }
     if not parts:
         return str
     pattern = re.compile("|".join(map(re.escape, sorted(parts, key=len, reverse=True))))
@@ -66,7 +68,7 @@ class Forwarder:
         env = job.options.env
         self.tail: deque[str] = deque(maxlen=50)
         self.heard = False
-        self.redact = redactor(env)
+        self.redact = redactor(env, job.hadoop.secrets())
         self._hello, self._echo = hello, job.echo
         self._quiet = "TF_CPP_MIN_LOG_LEVEL" not in env
         self._streams = {"stdout": Lines(), "stderr": Lines()}

@@ -11,7 +11,7 @@ import zipfile
 from collections.abc import Mapping
 from typing import Any
 
-from sparktf._platform import storage
+from sparktf._platform import paths, storage
 from sparktf.errors import SparkTFError
 from sparktf.scoring._serving import zip_files
 
@@ -24,7 +24,7 @@ _UNSAFE = (
 
 def load(url: storage.PathLike, custom_objects: Mapping[str, Any] | None, safe_mode: bool) -> Any:
     """A Keras model, or the zip of a SavedModel."""
-    url = storage.absolute(url)
+    url = paths.to_model(url)
     files = storage.list_files(url)
     if not files:
         raise FileNotFoundError(f"There is no model at {url}. Give {_KINDS}.")

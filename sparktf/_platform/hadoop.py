@@ -1,0 +1,97 @@
+"""Any process: the Hadoop settings by which Spark finds its files, so that we find the same ones.
+
+The driver reads them from its session. They travel with each job, and never inside a converter or
+anything else that a user may store, since they can hold S3's keys.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pyspark.sql import SparkSession
+
+from sparktf._platform import sessions
+
+_DEFAULT_FS = "fs.defaultFS"
+_S3_PLACE = ("endpoint", "endpoint.region", "path.style.access", "connection.ssl.enabled")
+_S3_KEYS = ("access.key", "secret.key", "session.token")
+_WANTED = "|".join(
+    [
+        _DEFAULT_FS,
+        rf"fs\.s3a\.(bucket\..+\.)?({'|'.join(_S3_PLACE + _S3_KEYS)})",
+        r"fs\.viewfs\.mounttable\..+",
+        r"dfs\.(nameservices|ha\.namenodes\..+|namenode\.rpc-address\..+|data\.transfer\.protection)",
+        r"dfs\.client\.(failover\.proxy\.provider\..+|use\.datanode\.hostname)",
+        r"hadoop\.security\.authentication",
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    values: frozenset[tuple[str, str]] = field(default=frozenset(), repr=False)
+    user: str = ""  # whom Spark's files belong to
+
+    @property
+    def default_fs(self) -> str:
+        """Such as `hdfs://namenode:8020`. It is empty where the default is the local disk."""
+        url = dict(self.values).get(_DEFAULT_FS, "").strip()
+        scheme, _, rest = url.partition(":")
+        return "" if scheme == "file" or not rest else f"{scheme}://{rest.strip('/')}"
+
+    @property
+    def home(self) -> str:
+        """The folder to which Spark adds a relative path."""
+        return f"{self.default_fs}/user/{self.user}"
+
+    def for_hdfs(self) -> dict[str, str]:
+        return {name: value for name, value in self.values if not name.startswith("fs.s3a.")}
+
+    def for_bucket(self, bucket: str) -> dict[str, str]:
+        """S3A's settings without their prefix. A bucket's own come before the general ones."""
+        values = dict(self.values)
+        found = {
+            name: values.get(f"fs.s3a.bucket.{bucket}.{name}", values.get(f"fs.s3a.{name}", ""))
+            for name in _S3_PLACE + _S3_KEYS
+        }
+        return {name: value.strip() for name, value in found.items() if value.strip()}
+
+    def secrets(self) -> list[str]:
+        return [value for name, value in self.values if name.endswith(_S3_KEYS)]
+
+
+current = Settings()
+_through_connect: weakref.WeakKeyDictionary[object, Settings] = weakref.WeakKeyDictionary()
+
+
+def adopt(settings: Settings) -> None:
+    global current
+    current = settings
+
+
+def refresh(spark: SparkSession | None = None) -> Settings:
+    """The settings of this session, or of the running one. Without any, those known so far."""
+    spark = spark or sessions.existing_session()
+    if spark is not None and sessions.is_connect(spark):
+        if spark not in _through_connect:
+            _through_connect[spark] = _ask_server(spark)
+        adopt(_through_connect[spark])
+    elif spark is not None:
+        found: Mapping[str, str] = (
+            spark._jsparkSession.sessionState().newHadoopConf().getValByRegex(f"^({_WANTED})$")
+        )
+        adopt(Settings(frozenset(found.items()), spark.sparkContext.sparkUser()))
+    return current
+
+
+def _ask_server(spark: SparkSession) -> Settings:
+    """SQL's SET falls back to Hadoop's settings, one name at a time. It hides the keys."""
+    values, user = {}, ""
+    with contextlib.suppress(Exception):  # a managed server may forbid SET
+        for name in (_DEFAULT_FS, *(f"fs.s3a.{name}" for name in _S3_PLACE)):
+            values[name] = spark.sql(f"SET {name}").collect()[0].value
+        user = spark.sql("SELECT current_user()").collect()[0][0]
+    return Settings(frozenset(item for item in values.items() if item[1] != "<undefined>"), user)

@@ -1,0 +1,87 @@
+"""Any process: the URL that a user's path stands for.
+
+A path without a scheme means what it means to Spark, which on EMR is HDFS. To release 0.1.0 it
+meant the local disk, so it still does, with a warning, where Spark's meaning cannot be the one.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import posixpath
+import re
+
+from pyspark.sql import SparkSession
+
+from sparktf._platform import filesystems, hadoop, storage
+from sparktf.errors import DataError
+
+_log = logging.getLogger("sparktf")
+
+
+def _meanings(path: storage.PathLike, spark: SparkSession | None) -> tuple[str, str]:
+    """Spark's URL and the local one. They are equal where there is no choice."""
+    settings, text, local = hadoop.refresh(spark), os.fspath(path), storage.absolute(path)
+    default = settings.default_fs
+    if storage.has_scheme(text):
+        # With its host, the URL also opens in a process that lacks Hadoop's settings.
+        hostless = re.fullmatch(r"([a-z]+):(?://)?(/[^/].*)", local, re.DOTALL)
+        if hostless and hostless[1] in filesystems.HDFS and default.startswith(hostless[1]):
+            local = default + hostless[2]
+        return local, local
+    if not default or text.startswith(("~", "/dbfs/")):
+        return local, local
+    within = posixpath.join(settings.home.removeprefix(default), text)
+    return default + posixpath.normpath(within).replace("//", "/").rstrip("/"), local
+
+
+def _holds_files(url: str) -> bool:
+    folder, _, name = url.rpartition("/")
+    try:
+        if re.search(r"[*?\[]", name) and not storage.exists(url):  # a pattern of TFRecord files
+            return bool(storage.matching(folder, name))
+        return storage.has_files(url)
+    except (OSError, DataError):
+        return False
+
+
+def _local(path: storage.PathLike, sparks: str, local: str, problem: str) -> str:
+    _log.warning(
+        "To Spark, %s means %s, %s, so the local path is used. Write %s to say so.",
+        *(path, sparks, problem, local),
+    )
+    return local
+
+
+def to_read(path: storage.PathLike, spark: SparkSession | None = None) -> str:
+    sparks, local = _meanings(path, spark)
+    if sparks != local and _holds_files(local) and not _holds_files(sparks):
+        return _local(path, sparks, local, "where no file was found")
+    return sparks
+
+
+def to_write(path: storage.PathLike, spark: SparkSession | None = None) -> str:
+    """For a folder, which this may make."""
+    sparks, local = _meanings(path, spark)
+    parent = os.path.dirname(storage.resolve(local)[1]) if sparks != local else "/"
+    if parent != "/" and os.path.isdir(parent):
+        try:
+            filesystem, folder = storage.resolve(sparks)
+            filesystem.create_dir(folder)
+        except (PermissionError, DataError):
+            return _local(path, sparks, local, "which cannot be made")
+    return sparks
+
+
+def to_continue(path: storage.PathLike, spark: SparkSession | None = None) -> str:
+    """For a folder that an earlier run may have written to."""
+    found = to_read(path, spark)
+    return found if storage.is_local(found) else to_write(path, spark)
+
+
+def to_model(path: storage.PathLike, spark: SparkSession | None = None) -> str:
+    """Keras saves to the local disk, so a model there comes first."""
+    sparks, local = _meanings(path, spark)
+    if sparks == local or not _holds_files(local):
+        return sparks
+    return _local(path, sparks, local, "but Keras saves locally") if _holds_files(sparks) else local

@@ -1,0 +1,43 @@
+"""The jars that Hadoop's servers and S3A need besides pyspark's, fetched by Maven."""
+
+import subprocess
+from pathlib import Path
+
+import pyspark
+
+SPARK_JARS = Path(pyspark.__file__).parent / "jars"
+_KEPT = Path(__file__).parents[2] / "build" / "hadoop"
+_COPY = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy"
+# The versions that each Hadoop release was built with.
+_OTHERS = {
+    "3.3.4": {
+        "servers": [f"org.bouncycastle:{name}-jdk15on:1.60" for name in ("bcprov", "bcpkix")],
+        "s3a": ["com.amazonaws:aws-java-sdk-bundle:1.12.262"],
+    },
+    "3.5.0": {
+        "servers": [
+            f"org.bouncycastle:{name}-jdk18on:1.82" for name in ("bcprov", "bcpkix", "bcutil")
+        ],
+        "s3a": [
+            "software.amazon.awssdk:bundle:2.35.4",
+            "software.amazon.s3.analyticsaccelerator:analyticsaccelerator-s3:1.3.1",
+        ],
+    },
+}
+_HADOOP = {"servers": "hadoop-client-minicluster", "s3a": "hadoop-aws"}
+
+
+def hadoop_version():
+    return next(SPARK_JARS.glob("hadoop-client-api-*.jar")).stem.rpartition("-")[2]
+
+
+def fetch(purpose):
+    """The paths of the jars for "servers" or "s3a"."""
+    version, paths = hadoop_version(), []
+    for artifact in [f"org.apache.hadoop:{_HADOOP[purpose]}:{version}", *_OTHERS[version][purpose]]:
+        path = _KEPT / "{1}-{2}.jar".format(*artifact.split(":"))
+        if not path.exists():
+            command = ["mvn", "-B", "-q", _COPY, f"-Dartifact={artifact}"]
+            subprocess.run([*command, f"-DoutputDirectory={_KEPT}"], check=True, timeout=900)
+        paths.append(path)
+    return paths
