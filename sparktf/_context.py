@@ -48,7 +48,16 @@ class WorkerContext:
     attempt: int = 0
 
 
+@dataclass(frozen=True)
+class Placement:
+    """What reading and training must know of how the run lies on the cluster."""
+
+    shares: int | None = None  # with `min_slots`: the workers of a run that has all its slots
+    shares_gpu: bool = False  # whether two ranks use one card
+
+
 current: WorkerContext | None = None
+placement = Placement()
 
 
 def context() -> WorkerContext:

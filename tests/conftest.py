@@ -2,9 +2,12 @@ import gc
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.programs import ROOT, run
 
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -42,3 +45,12 @@ def data():
     if not os.environ.get("SPARKTF_DATA"):
         pytest.skip("SPARKTF_DATA does not name the folder of real data sets")
     return Path(os.environ["SPARKTF_DATA"])
+
+
+@pytest.fixture(scope="session")
+def packed(tmp_path_factory):
+    """This environment as `sparktf pack` writes it, and what that printed."""
+    archive = tmp_path_factory.mktemp("packed") / "environment.tar.gz"
+    printed = run("-m", "sparktf", "pack", "-o", archive, cwd=ROOT)
+    yield SimpleNamespace(archive=archive, printed=printed)
+    archive.unlink()

@@ -16,6 +16,8 @@ from typing import Any
 
 import cloudpickle
 
+from sparktf._platform import devices
+
 _FRAMEWORKS = {"keras", "tf_keras", "tensorflow"}
 
 
@@ -59,5 +61,6 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
+@devices.sparing_gpu_memory()
 def from_bytes(data: bytes) -> Any:
     return _Unpickler(io.BytesIO(data)).load()

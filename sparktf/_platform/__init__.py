@@ -4,11 +4,14 @@ Other packages use these modules by name, as in `storage.read_bytes(url)`.
 """
 
 __all__ = [
+    "addresses",
     "arrow",
     "dataframes",
+    "devices",
     "folders",
     "hadoop",
     "jobs",
+    "messages",
     "paths",
     "sessions",
     "shipping",

@@ -1,6 +1,6 @@
 """Any process: HDFS as a pyarrow file system, through hdfs-native, which needs no JVM or libhdfs.
 
-hdfs-native's own fsspec class takes `*` and `[` in a name for a pattern, so this uses its client.
+It uses the client itself, since fsspec's methods take `*` and `[` in a name for a pattern.
 """
 
 from __future__ import annotations
@@ -35,6 +35,14 @@ def _as_os_errors(path: str) -> Iterator[None]:
 class _File(io.RawIOBase):
     def __init__(self, path: str, file: Any) -> None:
         self._path, self._file = path, file
+
+    def readable(self) -> bool:
+        return self._file.readable()
+
+    seekable = readable
+
+    def writable(self) -> bool:
+        return self._file.writable()
 
     def read(self, size: int = -1) -> bytes:
         with _as_os_errors(self._path):

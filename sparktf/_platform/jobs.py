@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import pickle
+import re
+import tempfile
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 import pyarrow as pa
 from py4j.protocol import Py4JError
-from pyspark import SparkContext, SparkStageInfo
+from pyspark import SparkContext, SparkFiles, SparkStageInfo
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from sparktf._platform import hadoop
 from sparktf._platform.sessions import is_connect
-from sparktf.errors import SparkTFError
+from sparktf.errors import ClusterError, SparkTFError
 
 Result = TypeVar("Result")
+_LARGEST_IN_PLAN = 8 << 20  # Connect takes 128 MiB in a message, which may hold several models
+_added: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
+_adding = threading.Lock()  # Spark refuses a second file of the same name
 
 
 @contextlib.contextmanager
@@ -87,19 +96,36 @@ def parallelism(spark: SparkSession) -> int:
 
 
 class Shared:
-    """Bytes for the executors: a broadcast where there is one, else part of the task."""
+    """Bytes for the executors. A few are part of the task, and more are sent once beside it."""
 
     def __init__(self, spark: SparkSession | None, data: bytes) -> None:
-        inline = spark is None or is_connect(spark) or len(data) < 1 << 19
-        self._held: Any = data if inline or spark is None else spark.sparkContext.broadcast(data)
+        self._held: Any = data
+        if spark is not None and is_connect(spark):
+            if len(data) > _LARGEST_IN_PLAN:
+                self._held = _add_file(spark, data)
+        elif spark is not None and len(data) >= 1 << 19:
+            self._held = spark.sparkContext.broadcast(data)
 
     def get(self) -> bytes:
+        if isinstance(self._held, str):
+            return Path(SparkFiles.get(self._held)).read_bytes()
         return self._held if isinstance(self._held, bytes) else self._held.value
 
     def release(self) -> None:
-        if not isinstance(self._held, bytes):
+        """Connect keeps a file until its session ends."""
+        if not isinstance(self._held, (bytes, str)):
             with contextlib.suppress(Exception):  # the session has stopped, and took it along
                 self._held.destroy()
+
+
+def _add_file(spark: SparkSession, data: bytes) -> str:
+    name = f"sparktf-{hashlib.sha256(data).hexdigest()[:32]}"
+    with _adding, tempfile.TemporaryDirectory() as folder:
+        if name not in _added.setdefault(spark, set()):
+            Path(folder, name).write_bytes(data)
+            spark.addArtifacts(str(Path(folder, name)), file=True)
+            _added[spark].add(name)
+    return name
 
 
 def routing_keys(spark: SparkSession, tasks: int) -> list[int]:
@@ -132,11 +158,25 @@ def collect(df: DataFrame, work: Callable[[Iterator[pa.RecordBatch]], Result]) -
             pass
         yield pa.RecordBatch.from_pydict({"result": [pickle.dumps(result)]})
 
-    results = [pickle.loads(row.result) for row in df.mapInArrow(run, "result binary").collect()]
+    try:
+        rows = df.mapInArrow(run, "result binary").collect()
+    except Exception as error:
+        explain_missing_package(error)
+        raise
+    results = [pickle.loads(row.result) for row in rows]
     for result in results:
         if isinstance(result, SparkTFError):
             raise result
     return results
+
+
+def explain_missing_package(error: Exception) -> None:
+    """Raise a ClusterError if a job failed for that reason."""
+    if missing := re.search("ModuleNotFoundError.*", str(error)):
+        raise ClusterError(
+            f"The executors' Python lacks a package: {missing[0][:300]}\nInstall it there, name "
+            "another Python in spark.pyspark.python, or send this one along with `sparktf pack`."
+        ) from None
 
 
 def brief(error: BaseException) -> str:

@@ -6,9 +6,10 @@ import contextlib
 import fcntl
 import os
 import pickle
+import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import tensorflow as tf
@@ -49,10 +50,8 @@ def _through_private_folder(
             return write(target)
     url = storage.absolute(target)
     parent, name = url.rsplit("/", 1)
-    local = Path(storage.resolve(url)[1]).parent if storage.is_local(url) else None
-    if local is not None:
-        local.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".sparktf-", dir=local or scratch) as folder:
+    # A Keras save seeks, which mounts of object stores refuse, such as Databricks's volumes.
+    with tempfile.TemporaryDirectory(prefix="saving-", dir=scratch) as folder:
         _thread.saving = True
         try:
             with outside_strategy():
@@ -60,15 +59,27 @@ def _through_private_folder(
         finally:
             _thread.saving = False
         made = sorted(Path(folder).rglob("*"))
-        if local is not None:
-            with _locked(local):
-                for path in made:
-                    place = local / path.relative_to(folder)
-                    place.mkdir(exist_ok=True) if path.is_dir() else path.replace(place)
+        if storage.is_local(url):
+            _move_into(Path(storage.resolve(url)[1]).parent, Path(folder), made)
         else:
             for path in filter(Path.is_file, made):
                 storage.write_bytes(f"{parent}/{path.relative_to(folder)}", path.read_bytes())
     return result
+
+
+def _move_into(target: Path, source: Path, made: Sequence[Path]) -> None:
+    """First onto the target's disk, so that each file then appears whole."""
+    target.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".sparktf-", dir=target) as beside:
+        files = {
+            path: shutil.move(path, Path(beside, str(number)), shutil.copyfile)
+            for number, path in enumerate(made)
+            if path.is_file()
+        }
+        with _locked(target):
+            for path in made:
+                place = target / path.relative_to(source)
+                os.replace(files[path], place) if path in files else place.mkdir(exist_ok=True)
 
 
 @contextlib.contextmanager

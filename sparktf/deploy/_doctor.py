@@ -13,7 +13,7 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
-from sparktf._platform import folders, jobs, sessions, shipping
+from sparktf._platform import addresses, folders, jobs, sessions, shipping
 from sparktf.deploy import _probe
 from sparktf.errors import ClusterError, SparkTFError
 from sparktf.runner._driver import (
@@ -228,6 +228,9 @@ def check_gpus(found: Sequence[Mapping[str, Any]], amount: float) -> Check:
                 f"Spark gives {facts['name']} the GPUs {facts['gpus']}, and nvidia-smi finds none"
             )
             return Check("GPUs", FAILED, fact, "Check the NVIDIA driver and the discovery script.")
+        if facts.get("tensorflow_finds_gpus") is False:
+            fact = f"{facts['name']} has GPUs, and its TensorFlow finds none"
+            return Check("GPUs", FAILED, fact, "Install tensorflow[and-cuda] on the executors.")
     count = len({(facts["name"], address) for facts in found for address in facts["gpus"]})
     return Check("GPUs", OK, f"{count}, at {amount:g} a task")
 
@@ -237,7 +240,13 @@ def check_reach(found: Sequence[Mapping[str, Any]]) -> Check:
         remedy = "To check it, run this once with dynamic allocation off."
         return Check("reachability", WARNING, "not checked", remedy)
     for facts in found:
+        if "address_problem" in facts:
+            fact, _, remedy = facts["address_problem"].partition("\n")
+            return Check("reachability", FAILED, f"On {facts['name']}, {fact}", remedy)
+    for facts in found:
         if facts["unreachable"]:
             fact = f"{facts['name']} cannot connect to {facts['unreachable'][0]}"
-            return Check("reachability", FAILED, fact, f"{_OPEN_PORTS}.")
+            return Check(
+                "reachability", FAILED, fact, f"{_OPEN_PORTS}, or set {addresses.VARIABLE}."
+            )
     return Check("reachability", OK, f"{len(found)} tasks reach each other")

@@ -10,9 +10,9 @@ from typing import Any
 from pyspark import cloudpickle
 from pyspark.sql import SparkSession
 
-from sparktf._platform import sessions
+from sparktf._platform import addresses, sessions
 
-OPTIONAL = ("tf-keras",)
+OPTIONAL = ("tf-keras", "hdfs-native")
 
 
 def versions() -> dict[str, str]:
@@ -29,7 +29,16 @@ def versions() -> dict[str, str]:
                 continue
         return ""
 
-    others = ("keras", "tf-keras", "pyarrow", "pandas", "numpy", "cloudpickle", "psutil")
+    others = (
+        "keras",
+        "tf-keras",
+        "pyarrow",
+        "pandas",
+        "numpy",
+        "cloudpickle",
+        "psutil",
+        "hdfs-native",
+    )
     return {
         "python": platform.python_version(),
         "pyspark": pyspark.__version__,
@@ -57,10 +66,19 @@ def _facts(in_barrier: bool) -> str:
         "gpus": list(gpus.addresses) if gpus else [],
         "cards": cards,
     }
+    if cards and gpus:  # in a process of its own, so that this one holds no card
+        count = "import sys, tensorflow as tf; sys.exit(not tf.config.list_physical_devices('GPU'))"
+        tried = subprocess.run([sys.executable, "-c", count], capture_output=True)
+        facts["tensorflow_finds_gpus"] = tried.returncode == 0
     if in_barrier:
         facts["name"] = task.getTaskInfos()[task.partitionId()].address
-        host = facts["name"].rpartition(":")[0].strip("[]")
-        with socket.create_server(("", 0), backlog=4096) as listener:
+        host = facts["name"].rpartition(":")[0]
+        try:
+            host = addresses.announced(host, os.environ)
+        except OSError as error:
+            facts["address_problem"] = str(error)
+        host = addresses.bare(host)
+        with addresses.listen_everywhere(4096) as listener:
             places = dict(
                 map(json.loads, task.allGather(json.dumps([host, listener.getsockname()[1]])))
             )
@@ -86,6 +104,7 @@ def ask(spark: SparkSession, tasks: int, in_barrier: bool) -> list[dict[str, Any
 
     # This stays registered, since another thread may be asking too.
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    cloudpickle.register_pickle_by_value(addresses)
     if sessions.is_connect(spark):
         rows = spark.range(0, tasks, 1, tasks)
         stage = rows.mapInArrow(through_arrow, "facts string", barrier=in_barrier)

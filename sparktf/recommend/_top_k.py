@@ -12,18 +12,17 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark import TaskContext
 from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from sparktf._checks import whole_number
-from sparktf._platform import arrow, dataframes, jobs, shipping
+from sparktf._platform import arrow, dataframes, jobs, messages, shipping
 from sparktf.errors import ClusterError, DataError
 from sparktf.io._schema import require_columns
 from sparktf.recommend import _search
 
-_MESSAGES = "route int, is_query boolean, rows binary"
+_MESSAGES = messages.schema("route", "is_query")
 _MESSAGE_ROWS = 2048
 _PAIRS_A_TASK = 2e10  # about a minute of one core
 
@@ -85,12 +84,13 @@ def top_k(
     )
     routes = np.reshape(jobs.routing_keys(spark, groups * blocks), (groups, blocks))
     right = right.withColumn("block", F.pmod(F.xxhash64("id"), F.lit(blocks)))
-    messages = right.mapInArrow(functools.partial(_route_candidates, routes), _MESSAGES).union(
+    size = messages.part_bytes(spark)
+    sent = right.mapInArrow(functools.partial(_route_candidates, routes, size), _MESSAGES).union(
         (left if seen is None else left.join(seen, "id", "left")).mapInArrow(
-            functools.partial(_route_queries, routes, asking.count), _MESSAGES
+            functools.partial(_route_queries, routes, size, asking.count), _MESSAGES
         )
     )
-    tasks = messages.repartition(routes.size, "route").sortWithinPartitions("is_query")
+    tasks = sent.repartition(routes.size, "route").sortWithinPartitions("is_query", "message")
     found = tasks.mapInArrow(functools.partial(_answer, k, approximate), schema)
     if blocks > 1:
         order = Window.partitionBy("query").orderBy(F.desc("score"), "id")
@@ -199,34 +199,32 @@ def _require_comparable(queries: _Side, candidates: _Side) -> None:
 
 
 def _messages_to(
-    routes: Iterable[int], is_query: bool, batch: pa.RecordBatch
+    sender: messages.Sender, routes: Iterable[int], is_query: bool, batch: pa.RecordBatch
 ) -> Iterator[pa.RecordBatch]:
-    rows = pa.array([arrow.serialize(batch).to_pybytes()], pa.binary())
-    for route in routes:
-        columns = [pa.array([route], pa.int32()), pa.array([is_query]), rows]
-        yield pa.RecordBatch.from_arrays(columns, ["route", "is_query", "rows"])
+    data = arrow.serialize(batch)
+    return (sender.parts({"route": route, "is_query": is_query}, data) for route in routes)
 
 
 def _route_candidates(
-    routes: np.ndarray, batches: Iterable[pa.RecordBatch]
+    routes: np.ndarray, part_bytes: int, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
+    sender = messages.Sender(part_bytes)
     for batch in batches:
         blocks = arrow.to_numpy(batch.column(2))
         for block in np.unique(blocks):
-            yield from _messages_to(routes[:, block], False, batch.filter(blocks == block))
+            yield from _messages_to(sender, routes[:, block], False, batch.filter(blocks == block))
 
 
 def _route_queries(
-    routes: np.ndarray, count: int, batches: Iterable[pa.RecordBatch]
+    routes: np.ndarray, part_bytes: int, count: int, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    task = TaskContext.get()
-    turns = itertools.count(task.partitionId() if task else 0)
+    sender = messages.Sender(part_bytes)
+    turns = itertools.count(sender.partition)
     step = min(_MESSAGE_ROWS, max(256, count // len(routes) // 16))
     for batch in batches:
         for start in range(0, len(batch), step):
-            yield from _messages_to(
-                routes[next(turns) % len(routes)], True, batch.slice(start, step)
-            )
+            group = routes[next(turns) % len(routes)]
+            yield from _messages_to(sender, group, True, batch.slice(start, step))
 
 
 def _answer(
@@ -234,16 +232,15 @@ def _answer(
 ) -> Iterator[pa.RecordBatch]:
     """Candidates arrive before queries."""
     held, search = [], None
-    for batch in batches:
-        for is_query, rows in zip(batch.column(1), batch.column(2), strict=True):
-            (part,) = arrow.deserialize(rows.as_py()).to_batches()
-            if not is_query.as_py():
-                held.append((part.column(0), _matrix(part)))
-                continue
-            if search is None and held:
-                search, held = _Block(held, k, approximate), []
-            if search is not None:
-                yield search.answer(part)
+    for labels, data in messages.joined(batches):
+        (part,) = arrow.deserialize(data).to_batches()
+        if not labels["is_query"]:
+            held.append((part.column(0), _matrix(part)))
+            continue
+        if search is None and held:
+            search, held = _Block(held, k, approximate), []
+        if search is not None:
+            yield search.answer(part)
 
 
 class _Block:

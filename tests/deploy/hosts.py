@@ -37,6 +37,7 @@ class Hosts:
                 ip(f"-n {hub} link add {host} type veth peer name lan netns {name}")
                 ip(f"-n {hub} link set {host} master lan up")
             ip(f"-n {name} addr add {ADDRESSES[host]}/24 dev lan")
+            ip(f"-n {name} addr add fd77::{ADDRESSES[host][-1]}/64 dev lan nodad")
             ip(f"-n {name} link set lan up")
             (root / host).mkdir()
         (root / "private").mkdir()

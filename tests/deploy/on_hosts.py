@@ -103,6 +103,45 @@ def a_partition(spark, root):
         Runner(num_slots=2, stall_timeout=5).run(resumable.train, rows=rows, on_step=on_step)
     report = sparktf.doctor(spark)
     assert not report and "cannot connect to 10.77.0." in str(report), str(report)
+    on_each = spark.sparkContext.parallelize([0, 1], 2).barrier()
+    on_each.mapPartitions(lambda _: [firewall()]).collect()
+
+
+def another_network_than_sparks(spark, root):
+    def train(train):
+        return main_job.fit(train), json.loads(os.environ["TF_CONFIG"])["cluster"]["worker"]
+
+    df = main_job.rows(spark)
+    runner = Runner(num_slots=2, env={"SPARKTF_ADDRESS": "fd77::/64"})
+    model, workers = runner.run(train, train=df)
+    main_job.check(df, model)
+    assert sorted(worker.rpartition(":")[0] for worker in workers) == ["[fd77::2]", "[fd77::3]"]
+    with pytest.raises(sparktf.ClusterError, match="(?s)names no address here.*'lan'"):
+        Runner(num_slots=2, env={"SPARKTF_ADDRESS": "10.78.0.0/16"}).run(print)
+    try:
+        spark.sparkContext.environment["SPARKTF_ADDRESS"] = "fd77::/64"
+        assert sparktf.doctor(spark)
+    finally:
+        del spark.sparkContext.environment["SPARKTF_ADDRESS"]
+
+
+def a_host_that_is_lost_for_good(spark, root):
+    def on_step(worker, step):
+        if (worker.rank, step) == (1, 15):
+            executor, host = (p for p in psutil.Process().parents() if p.name() == "java")
+            host.kill()
+            executor.kill()
+            time.sleep(60)
+
+    def train():
+        want = resumable.train(rows)
+        return resumable.train(rows, on_step), want, sparktf.context().world_size
+
+    rows = resumable.table(root / "last rows")
+    options = {"checkpoint_dir": root / "shrunk", "checkpoint_every": 4, "startup_timeout": 100}
+    found, want, workers = Runner(num_slots=2, min_slots=1, max_restarts=1, **options).run(train)
+    resumable.assert_same(found, want, 1e-5)
+    assert workers == 1
 
 
 SCENARIOS = [
@@ -113,7 +152,16 @@ SCENARIOS = [
     dataframes_and_errors_where_the_driver_cannot_be_reached,
     a_killed_executor,
     a_partition,
+    another_network_than_sparks,
+    a_host_that_is_lost_for_good,
 ]
+
+
+def the_main_job_with_the_cache_setting(spark, root):
+    df = main_job.rows(spark)
+    train = sparktf.make_spark_converter(df)
+    assert train.cache_dir_url.startswith(f"file://{root}/shared/cache/")
+    main_job.check(df, Runner(num_slots=2).run(main_job.fit, train=train))
 
 
 def a_packed_environment(spark, root):

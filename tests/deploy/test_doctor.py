@@ -25,6 +25,8 @@ def test_gpus_that_spark_and_the_host_disagree_on():
     assert _doctor.check_gpus([facts], 1).status == "FAILED"
     assert _doctor.check_gpus([{**facts, "cards": 1}], 0).status == "warning"
     assert _doctor.check_gpus([{**facts, "cards": 1}] * 2, 0.5).found == "1, at 0.5 a task"
+    blind = _doctor.check_gpus([{**facts, "cards": 1, "tensorflow_finds_gpus": False}], 1)
+    assert blind.status == "FAILED" and "tensorflow[and-cuda]" in blind.remedy
 
 
 def test_a_timeout_tells_stuck_tasks_from_held_slots(tmp_path):

@@ -31,13 +31,18 @@ def hadoop_version():
     return next(SPARK_JARS.glob("hadoop-client-api-*.jar")).stem.rpartition("-")[2]
 
 
+def artifact(name):
+    """The path of the jar `group:artifact:version`."""
+    path = _KEPT / "{1}-{2}.jar".format(*name.split(":"))
+    if not path.exists():
+        command = ["mvn", "-B", "-q", _COPY, f"-Dartifact={name}", f"-DoutputDirectory={_KEPT}"]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+        assert done.returncode == 0, done.stdout[-2000:]
+    return path
+
+
 def fetch(purpose):
     """The paths of the jars for "servers" or "s3a"."""
-    version, paths = hadoop_version(), []
-    for artifact in [f"org.apache.hadoop:{_HADOOP[purpose]}:{version}", *_OTHERS[version][purpose]]:
-        path = _KEPT / "{1}-{2}.jar".format(*artifact.split(":"))
-        if not path.exists():
-            command = ["mvn", "-B", "-q", _COPY, f"-Dartifact={artifact}"]
-            subprocess.run([*command, f"-DoutputDirectory={_KEPT}"], check=True, timeout=900)
-        paths.append(path)
-    return paths
+    version = hadoop_version()
+    own = f"org.apache.hadoop:{_HADOOP[purpose]}:{version}"
+    return [artifact(name) for name in (own, *_OTHERS[version][purpose])]

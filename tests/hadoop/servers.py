@@ -81,7 +81,7 @@ def _configure(root, s3_endpoint):
         **{f"dfs.datanode.{name}": any_port for name in ("address", "ipc.address", "http.address")},
         "dfs.datanode.hostname": HOST,
     }
-    passed_on = "JAVA_HOME,PATH,LANG,SPARK_LOCAL_IP,AWS_EC2_METADATA_DISABLED,HADOOP_CONF_DIR"
+    passed_on = "JAVA_HOME,LANG,SPARK_LOCAL_IP,AWS_EC2_METADATA_DISABLED,HADOOP_CONF_DIR"
     yarn = {
         "yarn.resourcemanager.hostname": HOST,
         "yarn.resourcemanager.address": f"{HOST}:{manager}",
@@ -97,10 +97,12 @@ def _configure(root, s3_endpoint):
         "yarn.nodemanager.local-dirs": root / "local",
         "yarn.nodemanager.log-dirs": root / "containers",
         "yarn.nodemanager.env-whitelist": passed_on,
-        "yarn.nodemanager.resource.memory-mb": 32768,
+        # Like EMR's nodes, this one has a Python with TensorFlow on its PATH.
+        "yarn.nodemanager.admin-env": f"PATH={os.path.dirname(sys.executable)}:/usr/bin:/bin",
+        "yarn.nodemanager.resource.memory-mb": 14336,
         "yarn.nodemanager.vmem-check-enabled": "false",
         "yarn.nodemanager.disk-health-checker.max-disk-utilization-per-disk-percentage": 100,
-        "yarn.scheduler.maximum-allocation-mb": 16384,
+        "yarn.scheduler.maximum-allocation-mb": 8192,
     }
     capacity = {
         "yarn.scheduler.capacity.root.queues": "default",
@@ -166,8 +168,6 @@ def cluster(root):
         "AWS_EC2_METADATA_DISABLED": "true",
     }
     env = {**os.environ, **variables, "JAVA_HOME": java_home, "HADOOP_USER_NAME": SUPERUSER}
-    # Like EMR's nodes, this one has a Python with TensorFlow on its PATH.
-    env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env["PATH"]])
     (root / "s3").mkdir()
     with contextlib.ExitStack() as held:
         endpoint = held.enter_context(s3.server(root / "s3"))

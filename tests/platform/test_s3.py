@@ -7,7 +7,7 @@ import pytest
 
 import sparktf
 from sparktf._platform import storage
-from tests import s3
+from tests import s3, sessions
 from tests.runner import resumable
 
 pytestmark = pytest.mark.slow
@@ -60,3 +60,13 @@ def test_rows_checkpoints_and_models_on_s3(spark, env, tmp_path):
     storage.remove("s3://lake/a b/day=1/part.parquet")
     with pytest.raises(sparktf.DataError, match="day=1/part.parquet is missing"):
         rows.dataset(4)
+
+
+def test_tfrecord_files_too_large_to_copy_are_uploaded_again(env, monkeypatch):
+    spark = sessions.session("local[2]", {f"spark.executorEnv.{n}": v for n, v in env.items()})
+    monkeypatch.setattr("sparktf.io._tfrecords._write._LARGEST_COPY", 1000)
+    df = spark.range(0, 400, 1, 2).where("id < 203")  # one file above that, and one below
+    sparktf.write_tfrecords(df, "s3://lake/records")
+    sizes = [file.size for file in storage.list_files("s3://lake/records").values()]
+    assert len(sizes) == 3 and sum(size > 1000 for size in sizes) == 1
+    assert sorted(sparktf.read_tfrecords("s3://lake/records").collect()) == df.collect()

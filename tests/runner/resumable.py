@@ -13,7 +13,7 @@ STEPS = 10  # in an epoch
 
 def table(path):
     x = np.random.RandomState(0).randn(STEPS * 16 - 3, 4)
-    pd.DataFrame({"x": list(x), "y": np.sin(x.sum(axis=1))}).to_parquet(path)
+    pd.DataFrame({"x": list(x), "y": np.sin(x.sum(axis=1))}).to_parquet(str(path))
     return sparktf.make_spark_converter(path)
 
 

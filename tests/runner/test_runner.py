@@ -13,7 +13,9 @@ import pytest
 from pyspark import BarrierTaskContext
 
 import sparktf
+from sparktf import _context
 from sparktf._platform import sessions
+from sparktf._training.step._exchanges import communication_hint
 from sparktf.runner._driver import check_encryption
 from sparktf.runner._task._environment import host_cores
 from tests.sessions import session
@@ -229,6 +231,8 @@ def test_gpus_on_a_local_cluster(amount, slots, want, tmp_path):
 
     def train():
         mine = [os.environ["CUDA_VISIBLE_DEVICES"], os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH")]
+        hint = communication_hint("GPU:0", _context.placement.shares_gpu)
+        assert hint == "ring"  # both executors announce the same two cards of one host
         task = BarrierTaskContext.get()
         addresses = task.resources()["gpu"].addresses
         assert set(mine[0].split(",")) <= {("GPU-a", "GPU-b")[int(at)] for at in addresses}
@@ -242,4 +246,22 @@ def test_gpus_on_a_local_cluster(amount, slots, want, tmp_path):
     ]
     if amount == "2":
         local = Runner(num_slots=2, local_mode=True, use_custom_strategy=True)
-        assert local.run(lambda: os.environ["CUDA_VISIBLE_DEVICES"]) == "0,1"
+
+        def alone():
+            hint = communication_hint("GPU:0", _context.placement.shares_gpu)
+            return os.environ["CUDA_VISIBLE_DEVICES"], hint
+
+        assert local.run(alone) == ("0,1", "nccl")
+
+
+@pytest.mark.slow
+def test_threads_and_memory_follow_sparks_settings(caplog):
+    session("local[2]", {"spark.task.cpus": "1", "spark.executor.pyspark.memory": "4g"})
+
+    def too_much():
+        assert os.environ["TF_NUM_INTRAOP_THREADS"] == "1"
+        return np.ones(5 << 30, np.uint8)
+
+    with pytest.raises(sparktf.TrainingError, match="(?s)MemoryError.*4096 MiB.*memoryOverhead"):
+        Runner(num_slots=1).run(too_much)
+    assert "spark.executor.pyspark.memory is 4g" in caplog.text

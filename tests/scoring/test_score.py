@@ -12,7 +12,8 @@ from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions as F
 
 import sparktf
-from sparktf._platform import jobs
+from sparktf._models import from_bytes, to_bytes
+from sparktf._platform import devices, jobs
 from sparktf.scoring._executor import _cache
 from tests.sessions import session
 
@@ -310,10 +311,10 @@ def test_code_in_a_file_runs_only_when_asked(k, suffix, rows, tmp_path):
 
 
 def test_a_tasks_gpu_is_found_among_the_visible_ones():
-    assert _cache.gpu_position("1", []) == _cache.gpu_position("1", ["4", "6"]) == 1
-    assert _cache.gpu_position("MIG-b", ["MIG-a", "MIG-b"]) == 1
+    assert devices.gpu_position("1", []) == devices.gpu_position("1", ["4", "6"]) == 1
+    assert devices.gpu_position("MIG-b", ["MIG-a", "MIG-b"]) == 1
     with pytest.raises(sparktf.ClusterError, match="GPU-c"):
-        _cache.gpu_position("GPU-c", ["GPU-a"])
+        devices.gpu_position("GPU-c", ["GPU-a"])
 
 
 @both
@@ -350,3 +351,26 @@ def test_a_udf_on_a_named_array_is_the_udf_on_its_column(spark, tmp_path):
         assert values(df.withColumn("prediction", udf(x))) == want
     endless = spark.createDataFrame([([float("inf"), 1.0],)], "x array<float>")
     np.testing.assert_equal(endless.select(udf("x")).first()[0], [np.nan, 2.0])
+
+
+@pytest.mark.parametrize("kind", [keras.layers.LSTM, keras.layers.GRU])
+def test_a_recurrent_model_traced_beside_a_gpu_runs_on_a_cpu(spark, kind, monkeypatch):
+    layer = keras.layers.Bidirectional(kind(2))
+    model = keras.Sequential([keras.Input([4]), keras.layers.Reshape([4, 1]), layer])
+    want = model(X).numpy()
+    monkeypatch.setattr("keras.src.backend.tensorflow.rnn._is_gpu_available", lambda: True)
+    traced = tf.function(model).get_concrete_function(X).graph.get_operations()
+    assert any("Cudnn" in op.type for op in traced)
+    df = spark.createDataFrame([(row,) for row in X.tolist()], "x array<float>")
+    found = [row.prediction for row in sparktf.score(df, model, inputs="x").collect()]
+    np.testing.assert_allclose(found, want, atol=1e-6)
+    assert layer.forward_layer.use_cudnn == "auto"
+
+
+def test_the_driver_starts_tensorflow_with_growing_gpu_memory(monkeypatch):
+    class Reads:
+        def __reduce__(self):
+            return os.getenv, ("TF_FORCE_GPU_ALLOW_GROWTH",)
+
+    monkeypatch.delenv("TF_FORCE_GPU_ALLOW_GROWTH", raising=False)
+    assert from_bytes(to_bytes(Reads())) == "true" and "TF_FORCE_GPU_ALLOW_GROWTH" not in os.environ

@@ -400,13 +400,13 @@ def callbacks_and_files(k, env):
 
 @case
 def saving_is_private_under_every_name(k, env):
-    """While a worker saves, it has a folder of its own beside the target."""
+    """While a worker saves, it has a folder of its own on its scratch disk."""
     folder = f"{env.root}/names-{k.__name__}-{env.rank}"
     seen = Path(f"{folder}.seen")  # a file, since under parameter servers a copy is saved
     os.makedirs(folder)
 
     def serve():
-        if any(name.startswith(".sparktf-") for name in os.listdir(folder)):
+        if any(Path(os.environ.get("SPARKTF_LOCAL_DIR", folder)).glob("saving-*")):
             seen.touch()
 
     class Looks(k.layers.Layer):

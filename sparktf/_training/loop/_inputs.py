@@ -35,6 +35,7 @@ class InputData:
     own: bool = False
     order: Any = None  # a variable with the order of an array's rows
     seed: int = 0
+    batch_size: int | None = None  # of arrays
 
     @property
     def steps(self) -> int | None:
@@ -84,7 +85,8 @@ def prepare(keras: KerasFlavour, model: Model, data: Examples, batching: Batchin
         tf.autograph.experimental.do_not_convert(take)
     )
     seed = int(tf.random.uniform([], maxval=2**31 - 1, dtype=tf.int32))
-    return InputData(Adapted(dataset, None), order=order if batching.shuffle else None, seed=seed)
+    shuffled = order if batching.shuffle else None
+    return InputData(Adapted(dataset, None), False, shuffled, seed, batch_size)
 
 
 def _plain_variable(value: ArrayLike) -> tf.Variable:

@@ -36,7 +36,7 @@ from sparktf._training.strategy import (
     scaled_spec,
 )
 from sparktf.errors import DataError
-from sparktf.io._reading import converter_datasets, pipeline_stages
+from sparktf.io._reading import converter_datasets, pipeline_stages, whole_batches
 
 
 class MirroredSteps:
@@ -47,7 +47,7 @@ class MirroredSteps:
     ) -> None:
         self._keras, self._model, self._input, self._training = keras, model, data, training
         self._group = group = group_of(model.distribute_strategy)
-        self.workers, self.layout = group.workers, f"{group.workers.count} mirrored"
+        self.workers, self.layout = group.workers, _layout(data, group.workers.count, training)
         dataset, self._exact = data.adapted.dataset, exact
         self._spec = dataset.element_spec
         self._fixed_rows = fixed_rows(self._spec)
@@ -208,6 +208,25 @@ class MirroredSteps:
 
     def settle(self, logs: Logs) -> Logs:
         return logs
+
+
+def _layout(data: InputData, workers: int, training: bool) -> str:
+    """Equal for two runs only if their steps hold the same rows."""
+    shares, dataset = _context.placement.shares, data.adapted.dataset
+    if shares is None:
+        return f"{workers} mirrored"
+    if sizes := whole_batches(dataset):
+        return f"{shares} shares in batches of {sizes}"
+    is_dealt = any(origin.whole_batch for origin in converter_datasets(dataset))
+    if not data.own and not is_dealt and dataset.cardinality() >= 0:
+        return f"{data.steps} steps in batches of {data.batch_size}"
+    if training:
+        warn_once(
+            "This dataset's batches may change with the number of workers, so with another number "
+            "the run resumes from the last whole epoch. To keep them, let a converter's dataset() "
+            "shuffle and batch, and only map over it."
+        )
+    return f"{workers} mirrored of {shares}"
 
 
 def _announcer(group: Group, own: bool, structure: Specs, columns: Columns) -> Callable[..., Any]:

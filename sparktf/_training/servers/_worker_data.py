@@ -111,10 +111,10 @@ class DatasetRegistry:
         (source, pieces, *rest), epochs = recipe.reading, recipe.epochs
         if isinstance(source, str):
             source = self._frames[source]
-            pieces = source.pieces(source.index, len(source.counts), None)
+            pieces = source.pieces(source.held[0], len(source.counts), None)
             drops = sum(batches.size * batches.steps for batches in epochs.schedule) < source.rows
             schedule = plan_batches(
-                [source.counts[source.index]], 0, epochs.schedule[0].size, drops
+                [source.counts[source.held[0]]], 0, epochs.schedule[0].size, drops
             )
         elif recipe.part is not None:
             pieces, schedule = cut(pieces, epochs.schedule, *recipe.part)
@@ -147,7 +147,7 @@ class DatasetRegistry:
         name, piece, columns = self._verify(signed)
         source = self._frames[name]
         if piece is None:
-            return np.array([block[1] for block in source.blocks], np.int64).view(np.uint8)
+            return np.array([block.rows for block in source.blocks], np.int64).view(np.uint8)
         return np.frombuffer(arrow.serialize(next(source.read(piece, columns, 0))), np.uint8)
 
     def ask(self, worker: int, *request: object) -> bytes:

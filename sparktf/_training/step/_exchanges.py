@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
+from sparktf import _context
 from sparktf._training.step import _sizes
 from sparktf._training.step._function import Definition, Function, Node, Ref, describe
 from sparktf._training.step._sizes import Dims, Size
@@ -194,11 +195,16 @@ class Schedule:
         mixed = f.op("AddV2", f.op("Mul", f.op("Size", flat, out_type=tf.int64), factor), offset)
         key = f.cast(f.op("AddV2", f.op("FloorMod", mixed, modulus), base), tf.int32)
         inputs = [flat, f.constant(replica.count), f.constant(REPLICAS_KEY + replica.count), key]
-        hint = "nccl" if "GPU" in replica.device else "ring"
+        hint = communication_hint(replica.device, _context.placement.shares_gpu)
         types: list[object] = [*(ref.dtype for ref in inputs), []]
         node = f.add(kind, inputs, *describe(kind, types, {"communication_hint": hint, **attrs}))
         self._run_next(node)
         return Ref(node, 0)
+
+
+def communication_hint(device: str, shares_gpu: bool) -> str:
+    """NCCL refuses two ranks on one card."""
+    return "nccl" if "GPU" in device and not shares_gpu else "ring"
 
 
 def _words(requests: Iterable[Node]) -> Size:

@@ -11,16 +11,18 @@ if TYPE_CHECKING:
         is_converter_dataset,
         is_share,
         pipeline_stages,
+        whole_batches,
     )
     from sparktf.io._reading._reader import BLOCK_BYTES, CHUNK_BYTES, WINDOW_BYTES, BlockReader
     from sparktf.io._reading._sharding import (
         EqualBatches,
         Piece,
+        deal,
         even_shares,
         plan_batches,
         plan_pieces,
     )
-    from sparktf.io._reading._spill import SpillSource
+    from sparktf.io._reading._spill import SpillBlock, SpillSource
     from sparktf.io._reading._table import Table, nest, own_shard
     from sparktf.io._reading._tf_dataset import Epochs, cut_batches, mark_start, set_chunk_source
 else:  # only some of them may import TensorFlow
@@ -33,10 +35,18 @@ else:  # only some of them may import TensorFlow
                 "is_converter_dataset",
                 "is_share",
                 "pipeline_stages",
+                "whole_batches",
             ],
             "_reader": ["BLOCK_BYTES", "BlockReader", "CHUNK_BYTES", "WINDOW_BYTES"],
-            "_sharding": ["EqualBatches", "Piece", "even_shares", "plan_batches", "plan_pieces"],
-            "_spill": ["SpillSource"],
+            "_sharding": [
+                "EqualBatches",
+                "Piece",
+                "deal",
+                "even_shares",
+                "plan_batches",
+                "plan_pieces",
+            ],
+            "_spill": ["SpillBlock", "SpillSource"],
             "_table": ["Table", "nest", "own_shard"],
             "_tf_dataset": ["Epochs", "cut_batches", "mark_start", "set_chunk_source"],
         },
@@ -50,10 +60,12 @@ __all__ = [
     "Epochs",
     "EqualBatches",
     "Piece",
+    "SpillBlock",
     "SpillSource",
     "Table",
     "converter_datasets",
     "cut_batches",
+    "deal",
     "even_shares",
     "is_converter_dataset",
     "is_share",
@@ -65,4 +77,5 @@ __all__ = [
     "plan_pieces",
     "set_chunk_source",
     "unpack_leaf",
+    "whole_batches",
 ]

@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
+
+_KEEPS_BATCHES = re.compile(
+    "_?(Map|ParallelMap|Prefetch|Options|Repeat|Take|Skip|Cache|AssertCardinality|Zip|Concatenate)"
+    "Dataset"
+)
 
 
 def pipeline_stages(dataset: Any, into_origins: bool = True) -> Iterator[Any]:
@@ -30,3 +36,17 @@ def is_share(value: object) -> bool:
     return is_converter_dataset(value) and any(
         origin.is_share for origin in converter_datasets(value)
     )
+
+
+def whole_batches(dataset: Any) -> list[int] | None:
+    """The batch sizes of a pipeline whose steps hold the same rows on any number of workers.
+
+    That is one that starts from converters' own shares, and keeps each of their batches whole.
+    """
+    sizes = []
+    for stage in pipeline_stages(dataset, into_origins=False):
+        if getattr(stage, "whole_batch", None):
+            sizes.append(stage.whole_batch)
+        elif not _KEEPS_BATCHES.fullmatch(type(stage).__name__):
+            return None
+    return sizes

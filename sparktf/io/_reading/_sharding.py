@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -28,6 +29,12 @@ class EqualBatches:
 
 def even_shares(rows: int, workers: int) -> list[int]:
     return [rows // workers + (index < rows % workers) for index in range(workers)]
+
+
+def deal(shares: int, workers: int, index: int) -> range:
+    """The shares that one worker reads. They are adjacent, so a step's rows keep their order."""
+    counts = even_shares(shares, workers)
+    return range(sum(counts[:index]), sum(counts[: index + 1]))
 
 
 def plan_pieces(
@@ -83,6 +90,17 @@ def plan_batches(
     if remainder and not drop_remainder:
         schedule.append(EqualBatches(last[index], 1))
     return [batches for batches in schedule if batches.steps]
+
+
+def side_by_side(schedules: Sequence[Sequence[EqualBatches]]) -> list[tuple[list[int], int]]:
+    """Schedules of equally many steps as one: each one's batch size, and for how many steps."""
+    ends = [np.cumsum([batches.steps for batches in schedule]) for schedule in schedules]
+    stretches = []
+    for start, stop in itertools.pairwise([0, *np.unique(np.concatenate(ends)).tolist()]):
+        places = [int(np.searchsorted(own, start, "right")) for own in ends]
+        sizes = [schedule[at].size for schedule, at in zip(schedules, places, strict=True)]
+        stretches.append((sizes, stop - start))
+    return stretches
 
 
 def _apportion(shares: Sequence[int], amount: int) -> list[int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
@@ -15,6 +16,14 @@ from sparktf.io._reading._sharding import Piece
 from sparktf.io._schema import Profile, require_supported
 
 
+class SpillBlock(NamedTuple):
+    share: int
+    position: int  # in the DataFrame
+    rows: int
+    size: int
+    offset: int
+
+
 @dataclass
 class SpillSource:
     """One worker's rows of a DataFrame, in a nameless file on the executor's disk."""
@@ -22,10 +31,10 @@ class SpillSource:
     schema: pa.Schema
     profile: Profile = field(default_factory=dict)
     rows: int = 0
-    index: int = 0
+    held: range = range(1)  # the shares that are here
     descriptor: int = -1
-    counts: list[int] = field(default_factory=list)
-    blocks: list[tuple[int, int, int, int]] = field(default_factory=list)  # position, rows, place
+    counts: list[int] = field(default_factory=list)  # of every share
+    blocks: list[SpillBlock] = field(default_factory=list)
 
     @classmethod
     def like(cls, df: DataFrame) -> SpillSource:
@@ -33,21 +42,23 @@ class SpillSource:
         return cls(dataframes.arrow_schema(df.schema))
 
     def shares(self, workers: int) -> list[int]:
-        self.pieces(self.index, workers, None)
+        self.pieces(self.held[0], workers, None)
         return self.counts
 
     def pieces(self, index: int, workers: int, seed: int | None) -> list[Piece]:
-        if (index, workers) != (self.index, len(self.counts)):
+        if index not in self.held or workers != len(self.counts):
+            shards = ", ".join(f"({share}, {len(self.counts)})" for share in self.held)
             raise DataError(
-                f"A DataFrame passed to run() leaves only shard ({self.index}, {len(self.counts)}) "
-                "on this worker. To read other rows, use make_spark_converter."
+                f"A DataFrame passed to run() leaves only shard {shards} on this worker. "
+                "To read other rows, use make_spark_converter."
             )
-        return [Piece(at, 0, block[1]) for at, block in enumerate(self.blocks)]
+        return [Piece(at, 0, b.rows) for at, b in enumerate(self.blocks) if b.share == index]
 
     def check(self, pieces: Sequence[Piece]) -> None:
         """A file without a name cannot go missing."""
 
     def read(self, piece: Piece, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
-        table = arrow.deserialize(os.pread(self.descriptor, *self.blocks[piece.group][2:]))
+        block = self.blocks[piece.group]
+        table = arrow.deserialize(os.pread(self.descriptor, block.size, block.offset))
         table = table.rename_columns(self.schema.names).select(list(columns))
         yield table.slice(piece.start, piece.stop - piece.start)

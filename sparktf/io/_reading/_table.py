@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -72,23 +73,23 @@ class Table:
         batch_size = whole_number("batch_size", batch_size)
         shuffle_bytes = whole_number("shuffle_bytes", shuffle_bytes)
         seed = whole_number("seed", seed, minimum=0) % 2**32
-        index, workers = own_shard(shard)
+        held, count = _own_shares(shard)
         fill, pad = dict(fill or {}), dict(pad or {})
         parts = self._select(features, label, weight)
         names = list(dict.fromkeys(name for part in parts for name in _names(part)))
         require_columns([*fill, *pad], self.columns)
         leaves = self._leaves(names, fill, _names(ragged))
         padding = [self._padding(leaf, pad, fill) for leaf in leaves]
-        schedule = _sharding.plan_batches(
-            self._source.shares(workers), index, batch_size, drop_remainder
-        )
-        if not schedule:
+        sizes = self._source.shares(count)
+        schedules = [_sharding.plan_batches(sizes, at, batch_size, drop_remainder) for at in held]
+        if not schedules[0]:
             raise DataError(
                 f"drop_remainder=True leaves nothing of {len(self)} rows in batches of "
                 f"{batch_size}. Use a smaller batch_size."
             )
-        pieces = self._source.pieces(index, workers, seed if shuffle else None)
-        self._source.check(pieces)
+        pieces = [self._source.pieces(at, count, seed if shuffle else None) for at in held]
+        check = functools.partial(self._source.check, [piece for own in pieces for piece in own])
+        check()
 
         import tensorflow as tf
 
@@ -106,14 +107,22 @@ class Table:
             )
             return element if len(element) > 1 else element[0]
 
-        reader = BlockReader(self._source, pieces, leaves, fill)
-        order = (seed, index) if shuffle else None
-        epochs = _tf_dataset.Epochs(reader, leaves, schedule, order, shuffle_bytes)
-        steps = tf.data.experimental.assert_cardinality(sum(batches.steps for batches in schedule))
+        shares = [
+            _tf_dataset.Epochs(
+                BlockReader(self._source, own, leaves, fill),
+                leaves,
+                schedule,
+                (seed, at) if shuffle else None,
+                shuffle_bytes,
+            )
+            for at, own, schedule in zip(held, pieces, schedules, strict=True)
+        ]
+        epochs = shares[0] if len(shares) == 1 else _tf_dataset.JoinedEpochs(shares)
+        steps = tf.data.experimental.assert_cardinality(sum(each.steps for each in schedules[0]))
         dataset = _tf_dataset.cut_batches(epochs, arrange).apply(steps)
-        return _tf_dataset.mark_start(
-            dataset, workers > 1, epochs, lambda: self._source.check(pieces)
-        )
+        dataset = _tf_dataset.mark_start(dataset, len(held) < count, epochs, check)
+        dataset.whole_batch = batch_size if shard is None else None
+        return dataset
 
     def _select(
         self, features: Selection, label: Selection, weight: Selection
@@ -191,6 +200,14 @@ def _names(selection: Selection) -> list[str]:
     if isinstance(selection, Mapping) or not hasattr(selection, "__len__"):
         raise TypeError(f"Columns are given as a name or a list of names, not {selection!r}.")
     return [selection] if isinstance(selection, str) else list(selection)
+
+
+def _own_shares(shard: tuple[int, int] | None) -> tuple[range, int]:
+    """The shares that this process reads, and how many there are."""
+    index, workers = own_shard(shard)
+    is_worker = _context.current is not None and _context.current.role == Role.WORKER
+    count = (_context.placement.shares if shard is None and is_worker else None) or workers
+    return _sharding.deal(count, workers, index), count
 
 
 def own_shard(shard: tuple[int, int] | None) -> tuple[int, int]:

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import tensorflow as tf
 from tensorflow.python.data.ops.dataset_ops import UnaryUnchangedStructureDataset
 
 from sparktf._platform import arrow
 from sparktf.io._reading import _packing
 from sparktf.io._reading._reader import CHUNK_BYTES, BlockReader, Rows
-from sparktf.io._reading._sharding import EqualBatches
+from sparktf.io._reading._sharding import EqualBatches, side_by_side
 from sparktf.io._schema import Leaf
 
 
@@ -37,27 +38,66 @@ class Epochs:
             for done in range(0, batches.steps, most):
                 steps = min(most, batches.steps - done)
                 table = rows.take(steps * batches.size) if batches.size else self.reader.empty()
-                parts: list[Any] = [np.array([steps, batches.size], np.int64)]
-                for column, leaf in zip(table.columns, self.leaves, strict=True):
-                    parts += _packing.unpack_leaf(arrow.plain(column), leaf)
-                yield tuple(parts)
+                yield _chunk(table, self.leaves, steps, batches.size)
 
-    def _tables(self) -> Iterator[Any]:
+    def _tables(self) -> Iterator[pa.Table]:
         """Epoch after epoch, for as long as `schedule` asks for rows."""
         while True:
             epoch, self.epoch = self.epoch, self.epoch + 1
-            random = None if self.seed is None else np.random.RandomState([*self.seed, epoch])
-            if random is not None and self.window_bytes:
-                yield from self.reader.shuffled(random, self.window_bytes)
-            else:
-                yield from self.reader.in_order(random)
+            yield from self.tables_of(epoch)
+
+    def tables_of(self, epoch: int) -> Iterator[pa.Table]:
+        random = None if self.seed is None else np.random.RandomState([*self.seed, epoch])
+        if random is not None and self.window_bytes:
+            yield from self.reader.shuffled(random, self.window_bytes)
+        else:
+            yield from self.reader.in_order(random)
+
+
+@dataclass
+class JoinedEpochs:
+    """Several shares on one worker. Each batch holds the batch of each share, in their order."""
+
+    shares: Sequence[Epochs]
+    epoch: int = 0
+
+    @property
+    def leaves(self) -> Sequence[Leaf]:
+        return self.shares[0].leaves
+
+    def __call__(self) -> Iterator[tuple[Any, ...]]:
+        epoch, self.epoch, reader = self.epoch, self.epoch + 1, self.shares[0].reader
+        streams = [Rows(share.tables_of(epoch)) for share in self.shares]
+        for sizes, count in side_by_side([share.schedule for share in self.shares]):
+            most = max(1, CHUNK_BYTES // (reader.row_bytes * max(sum(sizes), 1)))
+            for done in range(0, count, most):
+                steps = min(most, count - done)
+                taken = [rows.take(steps * n) for rows, n in zip(streams, sizes, strict=True) if n]
+                step_of_row = np.concatenate([np.repeat(np.arange(steps), n) for n in sizes])
+                table = pa.concat_tables(taken) if taken else reader.empty()
+                table = table.take(np.argsort(step_of_row, kind="stable"))
+                yield _chunk(table, self.leaves, steps, sum(sizes))
+
+
+def _chunk(table: pa.Table, leaves: Sequence[Leaf], steps: int, size: int) -> tuple[Any, ...]:
+    parts: list[Any] = [np.array([steps, size], np.int64)]
+    for column, leaf in zip(table.columns, leaves, strict=True):
+        parts += _packing.unpack_leaf(arrow.plain(column), leaf)
+    return tuple(parts)
 
 
 class ShardDataset(UnaryUnchangedStructureDataset):
     """Marks the start of a pipeline, so that training knows whether it is one worker's share."""
 
+    #: The rows in a step over all workers, where those rows are the same for any number of them.
+    whole_batch: int | None = None
+
     def __init__(
-        self, dataset: Any, is_share: bool, epochs: Epochs | None, check: Callable[[], None]
+        self,
+        dataset: Any,
+        is_share: bool,
+        epochs: Epochs | JoinedEpochs | None,
+        check: Callable[[], None],
     ) -> None:
         self._input_dataset = dataset
         self.is_share, self.epochs, self.check = is_share, epochs, check
@@ -69,7 +109,10 @@ class ShardDataset(UnaryUnchangedStructureDataset):
 
 
 def mark_start(
-    dataset: Any, is_share: bool, epochs: Epochs | None, check: Callable[[], None] = lambda: None
+    dataset: Any,
+    is_share: bool,
+    epochs: Epochs | JoinedEpochs | None,
+    check: Callable[[], None] = lambda: None,
 ) -> ShardDataset:
     if is_share:
         options = tf.data.Options()
@@ -78,7 +121,9 @@ def mark_start(
     return ShardDataset(dataset, is_share, epochs, check)
 
 
-def _from_generator(epochs: Epochs, specs: Sequence[tf.TensorSpec]) -> tf.data.Dataset:
+def _from_generator(
+    epochs: Epochs | JoinedEpochs, specs: Sequence[tf.TensorSpec]
+) -> tf.data.Dataset:
     return tf.data.Dataset.from_generator(epochs, output_signature=tuple(specs))
 
 
@@ -91,7 +136,7 @@ def set_chunk_source(source: Callable[[Epochs, Sequence[tf.TensorSpec]], tf.data
     _chunk_source = source
 
 
-def cut_batches(epochs: Epochs, arrange: Callable[[list[Any]], Any]) -> Any:
+def cut_batches(epochs: Epochs | JoinedEpochs, arrange: Callable[[list[Any]], Any]) -> Any:
     """`arrange` puts one tensor for each leaf, with two leading dimensions, into an element."""
 
     @tf.autograph.experimental.do_not_convert
@@ -111,7 +156,12 @@ def cut_batches(epochs: Epochs, arrange: Callable[[list[Any]], Any]) -> Any:
     specs = [tf.TensorSpec([2], tf.int64)]
     for leaf in epochs.leaves:
         specs += _packing.component_specs(leaf)
-    return _chunk_source(epochs, specs).prefetch(2).flat_map(cut)
+    source = (
+        _chunk_source(epochs, specs)
+        if isinstance(epochs, Epochs)
+        else _from_generator(epochs, specs)
+    )
+    return source.prefetch(2).flat_map(cut)
 
 
 def pad(tensor: Any, lengths: Sequence[int]) -> Any:

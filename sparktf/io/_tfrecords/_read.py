@@ -17,7 +17,17 @@ from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_type
 
-from sparktf._platform import arrow, dataframes, hadoop, jobs, paths, sessions, shipping, storage
+from sparktf._platform import (
+    arrow,
+    dataframes,
+    devices,
+    hadoop,
+    jobs,
+    paths,
+    sessions,
+    shipping,
+    storage,
+)
 from sparktf.errors import DataError
 from sparktf.io._tfrecords import _encoding
 
@@ -72,6 +82,7 @@ def read_tfrecords(path: storage.PathLike, schema: T.StructType | str | None = N
 
 
 def _batches(files: Sequence[str]) -> Iterator[tuple[int, dict[str, pa.Array]]]:
+    devices.start_in_task()
     import tensorflow as tf
 
     from sparktf.io._tfrecords import _decoding
@@ -94,7 +105,8 @@ def _local_file(url: str) -> Iterator[str]:
     if storage.is_local(url):
         yield path
         return
-    with tempfile.NamedTemporaryFile() as local:  # TensorFlow cannot open s3:// or hdfs://
+    # TensorFlow cannot open s3:// or hdfs://.
+    with tempfile.NamedTemporaryFile(dir=storage.local_folder()) as local:
         with filesystem.open_input_stream(path, compression=None) as stream:
             shutil.copyfileobj(stream, local)
         local.flush()

@@ -9,12 +9,14 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 from pyspark import TaskContext
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 
-from sparktf._platform import dataframes, folders, jobs, paths, sessions, shipping, storage
+from sparktf._platform import dataframes, devices, folders, jobs, paths, sessions, shipping, storage
 from sparktf.errors import DataError
 from sparktf.io._schema import require_supported
 from sparktf.io._tfrecords import _encoding
+
+_LARGEST_COPY = 5 * 10**9  # an object store renames by copying, which S3 refuses above this
 
 
 def write_tfrecords(
@@ -48,6 +50,7 @@ def write_tfrecords(
     staging = f"{url}/_temporary"
 
     def write(batches: Iterator[pa.RecordBatch]) -> str:
+        devices.start_in_task()
         import tensorflow as tf
 
         task = TaskContext.get()
@@ -56,7 +59,7 @@ def write_tfrecords(
         name = f"part-{task.partitionId():05d}-{uuid.uuid4().hex[:8]}.tfrecord"
         name += ".gz" if compression else ""
         filesystem, folder = storage.resolve(staging)
-        with tempfile.NamedTemporaryFile() as local:
+        with tempfile.NamedTemporaryFile(dir=storage.local_folder()) as local:
             with tf.io.TFRecordWriter(local.name, "GZIP" if compression else "") as writer:
                 for batch in batches:
                     for record in _encoding.encode(names, batch, bool(nested)).to_pylist():
@@ -71,11 +74,31 @@ def write_tfrecords(
         filesystem.create_dir(f"{folder}/_temporary")
         if not sessions.on_one_host(spark):
             folders.require_shared(spark, staging, "Write to S3, HDFS or a shared mount.")
-        for name in jobs.collect(dataframes.by_position(df), write):
-            filesystem.move(f"{folder}/_temporary/{name}", f"{folder}/{name}")
+        _commit(spark, url, jobs.collect(dataframes.by_position(df), write))
         storage.write_bytes(f"{url}/_SUCCESS", b"")
     finally:
         if storage.exists(f"{url}/_SUCCESS") or not any(
             name.startswith("part-") for name in storage.list_files(url)
         ):  # otherwise it stays, to mark the folder as unfinished
             storage.remove(staging)
+
+
+def _commit(spark: SparkSession, url: str, names: list[str]) -> None:
+    """Move these files out of `_temporary`. Tasks upload those anew that are too large to move."""
+    staged = storage.list_files(f"{url}/_temporary") if storage.is_object_store(url) else {}
+    large = [name for name in names if name in staged and staged[name].size > _LARGEST_COPY]
+
+    def upload(task: int) -> None:
+        filesystem, folder = storage.resolve(url)
+        name = large[task]
+        with (
+            filesystem.open_input_stream(f"{folder}/_temporary/{name}", compression=None) as source,
+            filesystem.open_output_stream(f"{folder}/{name}", compression=None) as target,
+        ):
+            shutil.copyfileobj(source, target, 16 << 20)
+
+    if large:
+        jobs.run_tasks(spark, upload, len(large))
+    filesystem, folder = storage.resolve(url)
+    for name in sorted(set(names) - set(large)):
+        filesystem.move(f"{folder}/_temporary/{name}", f"{folder}/{name}")

@@ -40,6 +40,7 @@ def main() -> None:
         if setup.job.meeting is not None:
             answer_through_meeting(setup)
         _context.current = setup.job.topology.context(setup.rank, setup.job.attempt)
+        _context.placement = _context.Placement(setup.job.topology.shares, setup.shares_gpu)
         _context.activity.report = task.send
 
         from sparktf.runner._child import _roles

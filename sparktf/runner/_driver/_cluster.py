@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
+import os
 import re
+import socket
 import time
 
 from pyspark.sql import SparkSession
 
-from sparktf._platform import sessions
+from sparktf._platform import addresses, sessions
 from sparktf.errors import ClusterError
 
 _log = logging.getLogger("sparktf")
@@ -50,6 +53,42 @@ def check_encryption(spark: SparkSession) -> None:
             f"To train all the same, set the Spark setting {IGNORE_SSL} to true."
         )
     _log.warning("%s is set: TensorFlow's traffic between workers is not encrypted.", IGNORE_SSL)
+
+
+def warn_of_memory_limit(spark: SparkSession) -> None:
+    if amount := sessions.setting(spark, "spark.executor.pyspark.memory"):
+        _log.warning(
+            "spark.executor.pyspark.memory is %s. Spark divides that among an executor's cores, as "
+            "a limit on address space, of which TensorFlow takes about 3 GiB before it trains. "
+            "Move the amount to spark.executor.memoryOverhead.",
+            amount,
+        )
+
+
+def task_cpus(spark: SparkSession) -> int | None:
+    """None on a local master where it is not set, since the whole host is this program's then."""
+    given = sessions.setting(spark, "spark.task.cpus")
+    if given is None and is_local_threads(sessions.setting(spark, "spark.master") or ""):
+        return None
+    return math.ceil(float(given or 1))
+
+
+def driver_host(spark: SparkSession) -> str:
+    """The address at which tasks reach this process."""
+    if not sessions.is_connect(spark):
+        return sessions.setting(spark, "spark.driver.host") or "127.0.0.1"
+    host = "127.0.0.1"
+    # The address by which this client reaches the server. Connecting a UDP socket sends nothing.
+    with contextlib.suppress(OSError):
+        server = socket.getaddrinfo(addresses.bare(spark.client.host), 15002)
+        family, *_, address = min(server, key=lambda found: found[0])  # IPv4 first
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(address)
+            host = probe.getsockname()[0]
+    try:
+        return addresses.announced(host, os.environ)
+    except OSError as error:
+        raise ClusterError(str(error)) from None
 
 
 def allows_barrier(spark: SparkSession) -> bool:
@@ -116,7 +155,8 @@ def wait_for_slots(
             if is_local_threads(master)
             else "Give Spark more executors, cores or GPUs"
         )
-        fewer = f"pass num_slots={most}" if asked == f"num_slots={tasks}" else "ask for fewer"
+        name, _, number = asked.partition("=")
+        fewer = f"pass {name}={most}" if number == str(tasks) else "ask for fewer"
         raise ClusterError(
             f"{asked} needs {tasks} tasks at once, but {master} has room for {most}.\n"
             f"{more}, or {fewer}."

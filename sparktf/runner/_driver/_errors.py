@@ -14,6 +14,8 @@ def to_error(failure: Failure, outcomes: Sequence[Outcome], restarts: int) -> Sp
     """A failure's first line, its stack, and the rest of its message, in at most MAX_LINES."""
     outcome = next((o for o in outcomes if o.rank == failure.rank), None)
     host, tail = (outcome.host, outcome.log_tail) if outcome else (None, [])
+    if failure.kind == FailureKind.SLOTS:
+        return ClusterError(failure.message)
     head, *rest = failure.message.splitlines()
     who = "A worker" if failure.rank is None else f"Rank {failure.rank}"
     lines = [f"{who}{f' on {host}' if host else ''} {head}"]

@@ -7,7 +7,6 @@ import functools
 import logging
 import pickle
 import re
-import socket
 import threading
 import time
 import uuid
@@ -20,11 +19,11 @@ from pyspark.sql import DataFrame, SparkSession
 
 from sparktf._context import Role
 from sparktf._platform import jobs, sessions
-from sparktf.errors import ClusterError, TrainingError
+from sparktf.errors import TrainingError
 from sparktf.runner._driver import _cluster, _interrupt
 from sparktf.runner._driver._allocation import enough_executors
 from sparktf.runner._driver._console import Console
-from sparktf.runner._driver._meeting import Meeting
+from sparktf.runner._driver._meeting import Meeting, no_slots
 from sparktf.runner._protocol import Channel, Failure, FailureKind, Job, Message, Outcome, Server
 from sparktf.runner._task import RESULT_SCHEMA, TaskPlace, run_in_stage, run_task
 
@@ -98,7 +97,7 @@ def on_driver(job: Job, gpus: Sequence[str]) -> list[Outcome]:
 
 
 def in_spark(spark: SparkSession, job: Job, partitions: DataFrame) -> list[Outcome]:
-    host, tasks, meeting = _driver_host(spark), len(job.topology.roles), None
+    host, tasks, meeting = _cluster.driver_host(spark), len(job.topology.roles), None
     with contextlib.ExitStack() as held:
         listener = held.enter_context(contextlib.closing(_Listener(spark, host, job.secret)))
         job = replace(job, driver=listener.address)
@@ -126,16 +125,9 @@ def in_spark(spark: SparkSession, job: Job, partitions: DataFrame) -> list[Outco
 def _explain(error: Exception, job: Job, listener: _Listener, timed_out: bool) -> Failure:
     text, tasks = str(error), len(job.topology.roles)
     if timed_out or "SPARK-24819" in text:
-        raise ClusterError(
-            f"Spark could not start all {tasks} tasks at once within "
-            f"{job.options.startup_timeout:g} s.\nAnother job holds the slots, or executors are "
-            "missing. Wait for it, add executors, or raise startup_timeout."
-        ) from None
-    if "ModuleNotFoundError" in text and not listener.seen:
-        raise ClusterError(
-            f"The executors' Python lacks a package: {jobs.brief(error)}\n"
-            "Install it there, or send this environment along with `sparktf pack`."
-        ) from None
+        return no_slots(tasks, job.options.startup_timeout)
+    if not listener.seen:
+        jobs.explain_missing_package(error)
     if "maxResultSize" in text:
         message = "returned a result that is too large.\nRaise spark.driver.maxResultSize."
         return Failure(FailureKind.RESULT, 0, message)
@@ -199,13 +191,3 @@ class _Deadline:
                 elif time.monotonic() - since > self._job.options.startup_timeout:
                     self.passed = True
                     jobs.cancel(self._spark, self._tag)
-
-
-def _driver_host(spark: SparkSession) -> str:
-    if not sessions.is_connect(spark):
-        return sessions.setting(spark, "spark.driver.host") or "127.0.0.1"
-    # The address by which this client reaches the server. Connecting a UDP socket sends nothing.
-    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((spark.client.host, 15002))
-        return str(probe.getsockname()[0])
-    return "127.0.0.1"

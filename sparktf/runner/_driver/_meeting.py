@@ -26,6 +26,15 @@ from sparktf.runner._protocol import (
 _LEAST_SILENCE = 10.0  # seconds; a task shows that it is alive every two
 
 
+def no_slots(tasks: int, timeout: float, present: int | None = None) -> Failure:
+    problem = (
+        f"Spark could not start all {tasks} tasks at once within {timeout:g} s"
+        f"{'' if present is None else f', but only {present}'}.\nAnother job holds the slots, or "
+        "executors are missing. Wait for it, allow more executors, or raise startup_timeout."
+    )
+    return Failure(FailureKind.SLOTS, None, problem)
+
+
 @dataclass(eq=False)
 class _Claim:
     channel: Channel
@@ -57,6 +66,12 @@ class Meeting:
         """Whether some tasks are there, and others are still to come."""
         is_over = self.complete.is_set() or self._closed.is_set() or self._failure is not None
         return self._began is not None and not is_over
+
+    @property
+    def present(self) -> int:
+        """How many ranks have a task."""
+        with self._lock:
+            return len({claim.rank for claim in self._claims})
 
     def _serve(self, channel: Channel) -> None:
         own: list[_Claim] = []
@@ -132,13 +147,7 @@ class Meeting:
             if not claim.answered and left is not None and now - left > timeout:
                 self._lose(claim.rank)
         if self.is_waiting and self._began is not None and now - self._began > timeout:
-            there = {claim.rank for claim in self._claims}
-            problem = (
-                f"could not start: after {timeout:g} s Spark runs {len(there)} of the {self._size} "
-                "tasks that must run at once.\nAnother job holds the slots, or executors are "
-                "missing. Wait for it, allow more executors, or raise startup_timeout."
-            )
-            self._fail(Failure(FailureKind.SETUP, None, problem))
+            self._fail(no_slots(self._size, timeout, self.present))
 
     def close(self) -> None:
         self._closed.set()

@@ -3,62 +3,57 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
-from pyspark import TaskContext
 from pyspark.sql import DataFrame, SparkSession
 
-from sparktf._platform import arrow, dataframes, jobs
+from sparktf._context import Role
+from sparktf._platform import arrow, dataframes, jobs, messages
 from sparktf.io._reading import BLOCK_BYTES, CHUNK_BYTES, even_shares
+from sparktf.runner._protocol import Topology
 
-_SLICES = "route int, frame int, position bigint, rows binary"
+_PARTS = messages.schema("route", "frame", "share")
 
 
 def route(
-    spark: SparkSession,
-    frames: Sequence[DataFrame],
-    tasks: int,
-    workers: Sequence[int],
-    copies: Sequence[Sequence[int]],
+    spark: SparkSession, frames: Sequence[tuple[DataFrame, bool]], topology: Topology
 ) -> DataFrame:
     """One partition for each task.
 
-    The tasks in `workers` get even shares of every frame. Those in `copies[i]` get all of frame i.
+    The workers get even shares of every frame. The evaluator gets all of those marked True.
     """
+    tasks = len(topology.roles)
     if not frames:
         return spark.range(0, tasks, 1, tasks)
-    keys = jobs.routing_keys(spark, tasks)
+    keys, size = jobs.routing_keys(spark, tasks), messages.part_bytes(spark)
+    shares = [keys[task] for task in range(tasks) for _ in topology.shares_of(task)]
     routed = []
-    for number, df in enumerate(frames):
-        shares, whole = ([keys[task] for task in group] for group in (workers, copies[number]))
-        split = functools.partial(_split_rows, number, shares, whole)
-        routed.append(dataframes.by_position(df).mapInArrow(split, _SLICES))
+    for number, (df, is_evaluated) in enumerate(frames):
+        whole = [keys[task] for task in topology.ranks(Role.EVALUATOR) if is_evaluated]
+        split = functools.partial(_split_rows, number, shares, whole, size)
+        routed.append(dataframes.by_position(df).mapInArrow(split, _PARTS))
     return functools.reduce(lambda a, b: a.union(b), routed).repartition(tasks, "route")
 
 
 def _split_rows(
-    frame: int, keys: Sequence[int], whole: Sequence[int], batches: Iterable[pa.RecordBatch]
+    frame: int,
+    keys: Sequence[int],
+    whole: Sequence[int],
+    part_bytes: int,
+    batches: Iterable[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
-    task = TaskContext.get()
-    assert task is not None
-    turn = partition = task.partitionId()
-    positions = itertools.count(partition << 32)
+    """`keys` has the route of each share, and `whole` those that get every row as share 0."""
+    sender = messages.Sender(part_bytes)
+    turn = sender.partition
     for batch in _gathered(batches, min(BLOCK_BYTES * len(keys), 16 * CHUNK_BYTES)):
         start = 0
         for offset, rows in enumerate(even_shares(len(batch), len(keys))):
             if rows:
-                data = arrow.serialize(batch.slice(start, rows).combine_chunks()).to_pybytes()
-                routes = [keys[(turn + offset) % len(keys)], *whole]
-                yield pa.RecordBatch.from_pydict(
-                    {
-                        "route": pa.array(routes, pa.int32()),
-                        "frame": pa.array([frame] * len(routes), pa.int32()),
-                        "position": pa.array([next(positions)] * len(routes), pa.int64()),
-                        "rows": pa.array([data] * len(routes), pa.binary()),
-                    }
-                )
+                data = arrow.serialize(batch.slice(start, rows).combine_chunks())
+                own = (turn + offset) % len(keys)
+                for key, share in [(keys[own], own), *((key, 0) for key in whole)]:
+                    yield sender.parts({"route": key, "frame": frame, "share": share}, data)
             start += rows
         turn += len(batch)
 

@@ -15,16 +15,24 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import SparkSession
 
 from sparktf._checkpoints import RunRecord, finish_run, open_run
 from sparktf._context import Role
 from sparktf._models import from_bytes
-from sparktf._platform import dataframes, folders, hadoop, jobs, sessions, shipping, storage
+from sparktf._platform import (
+    dataframes,
+    folders,
+    hadoop,
+    jobs,
+    sessions,
+    shipping,
+    storage,
+)
 from sparktf.errors import TrainingError
 from sparktf.io import make_spark_converter
 from sparktf.io._reading import SpillSource
-from sparktf.runner._driver import _cluster, _errors, _launch, _routing, _tensorboard
+from sparktf.runner._driver import _cluster, _elastic, _errors, _launch, _routing, _tensorboard
 from sparktf.runner._driver._payload import Payload
 from sparktf.runner._protocol import (
     FailureKind,
@@ -47,6 +55,7 @@ class Plan:
     asked: str  # the user's arguments, for errors
     spark: SparkSession | None  # None in local mode
     driver_gpus: Sequence[str] = ()
+    fewest_tasks: int | None = None  # with `min_slots`
 
 
 class Run:
@@ -74,6 +83,7 @@ class Run:
                 self._cleanup.callback(plain[name].delete)
         else:
             _cluster.check_encryption(spark)
+            _cluster.warn_of_memory_limit(spark)
         sources = {name: SpillSource.like(df) for name, df in frames.items()}
         # The evaluator has a pickle of its own, so that it does not rebuild train_fn's models.
         parts: dict[str, object] = {"train": (train_fn, plain)}
@@ -87,14 +97,7 @@ class Run:
             self._wait_for_slots()
             shipping.prepare(spark)
             copied = accepted_keywords(evaluator, frames) if evaluator else []
-            copies = [topology.ranks(Role.EVALUATOR) if name in copied else [] for name in frames]
-            self._partitions: DataFrame = _routing.route(
-                spark,
-                list(frames.values()),
-                len(topology.roles),
-                topology.ranks(Role.WORKER),
-                copies,
-            )
+            self._frames = [(df, name in copied) for name, df in frames.items()]
         run_id, seed = self._open_checkpoints(evaluator is not None)
         one_host = spark is None or sessions.on_one_host(spark)
         master = "local" if spark is None else sessions.setting(spark, "spark.master") or ""
@@ -111,6 +114,7 @@ class Run:
             secret=secrets.token_bytes(32),
             hadoop=hadoop.current,
             max_result_bytes=0 if spark is None else _max_result_bytes(spark),
+            task_cpus=None if spark is None else _cluster.task_cpus(spark),
             broadcasts=payload.broadcasts,
             accumulators=payload.accumulators,
             driver_path=[os.path.abspath(folder) for folder in sys.path] if one_host else [],
@@ -130,7 +134,8 @@ class Run:
     def _wait_for_slots(self) -> None:
         plan = self._plan
         if plan.spark is not None:
-            tasks, resource = len(plan.topology.roles), plan.topology.gpu_resource
+            tasks = plan.fewest_tasks or len(plan.topology.roles)
+            resource = plan.topology.gpu_resource
             asked = plan.asked + " and an evaluator" * (Role.EVALUATOR in plan.topology.roles)
             _cluster.wait_for_slots(
                 plan.spark, tasks, asked, resource, self._options.startup_timeout
@@ -201,9 +206,25 @@ class Run:
         return result
 
     def _attempt(self, job: Job) -> list[Outcome]:
-        if self._plan.spark is None:
-            return _launch.on_driver(job, self._plan.driver_gpus)
-        return _launch.in_spark(self._plan.spark, job, self._partitions)
+        plan, spark = self._plan, self._plan.spark
+        if spark is None:
+            return _launch.on_driver(job, plan.driver_gpus)
+        most = len(plan.topology.roles)
+        fewest = plan.fewest_tasks or most
+        while True:
+            tasks = _elastic.free_slots(spark, fewest, most, job) if fewest < most else most
+            topology = plan.topology.shrunk_to(tasks)
+            if topology != plan.topology:
+                _log.warning(
+                    "sparktf: there is room for %d of the %d tasks, so they share all the rows.",
+                    *(tasks, len(plan.topology.roles)),
+                )
+            partitions = _routing.route(spark, self._frames, topology)
+            outcomes = _launch.in_spark(spark, replace(job, topology=topology), partitions)
+            failure = first_cause(outcome.failure for outcome in outcomes)
+            if tasks == fewest or failure is None or failure.kind != FailureKind.SLOTS:
+                return outcomes
+            most = tasks - 1  # slots went after they were counted. train_fn has not begun
 
 
 def _check_signature(train_fn: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:

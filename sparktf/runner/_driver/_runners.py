@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import dataclasses
+import itertools
 import logging
 import os
 import sys
@@ -142,6 +143,8 @@ class MirroredStrategyRunner(_Runner):
         evaluator: `evaluator(checkpoint, **kwargs)` runs on checkpoints, in a task of its own.
         tensorboard: A log folder. TensorBoard serves it during the run, on `tensorboard_host`.
         exact: False runs the step on each slot's own rows, and averages gradients and logs.
+        min_slots: Start, and restart, with as few as this where the cluster has no more.
+            `num_slots` still decides which rows each batch holds.
     """
 
     def __init__(
@@ -162,6 +165,7 @@ class MirroredStrategyRunner(_Runner):
         tensorboard: storage.PathLike | None = None,
         tensorboard_host: str = "127.0.0.1",
         exact: bool = True,
+        min_slots: int | None = None,
     ) -> None:
         options = Options(
             env=env or {},
@@ -175,6 +179,11 @@ class MirroredStrategyRunner(_Runner):
         )
         super().__init__(options, evaluator, tensorboard_host)
         self._num_slots = whole_number("num_slots", num_slots)
+        self._min_slots = None if min_slots is None else whole_number("min_slots", min_slots)
+        if (self._min_slots or 0) > self._num_slots:
+            raise ValueError(f"min_slots={min_slots} must not be above num_slots={num_slots}.")
+        if local_mode and min_slots is not None:
+            raise ValueError("Local mode has no workers to lose. Leave out min_slots.")
         self._local_mode, self._use_gpu, self._resource = local_mode, use_gpu, gpu_resource_name
         self._custom_strategy = use_custom_strategy
         if local_mode and evaluator is not None:
@@ -197,8 +206,16 @@ class MirroredStrategyRunner(_Runner):
         spark = self._session()
         amount = _cluster.gpus_per_task(spark, self._use_gpu, self._resource)
         gpus = _gpus.spread_slots(self._num_slots, amount) if amount else [0] * self._num_slots
+        topology = self._topology([Role.WORKER] * len(gpus), gpus, amount, self._resource)
+        if self._min_slots is None:
+            return _run.Plan(topology, asked, spark)
+        slots = itertools.accumulate(count or 1 for count in gpus)
+        spare = sum(count >= self._min_slots for count in slots) - 1
         return _run.Plan(
-            self._topology([Role.WORKER] * len(gpus), gpus, amount, self._resource), asked, spark
+            dataclasses.replace(topology, shares=len(gpus)),
+            f"min_slots={self._min_slots}",
+            spark,
+            fewest_tasks=len(topology.roles) - spare,
         )
 
     def _driver_gpus(self) -> list[str]:

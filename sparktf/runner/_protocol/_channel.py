@@ -12,6 +12,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from sparktf._platform import addresses
+
 Message = dict[str, Any]
 _HANDSHAKE_SECONDS = 10.0
 _MAX_BYTES = 8 << 20
@@ -41,7 +43,8 @@ class Channel:
 
     @classmethod
     def connect(cls, address: tuple[str, int], secret: bytes, timeout: float) -> Channel:
-        return cls(socket.create_connection(address, timeout), secret, is_server=False)
+        place = (addresses.bare(address[0]), address[1])
+        return cls(socket.create_connection(place, timeout), secret, is_server=False)
 
     @property
     def own_host(self) -> str:
@@ -100,10 +103,10 @@ class Server:
 
     def __init__(self, host: str, secret: bytes, serve: Callable[[Channel], None]) -> None:
         try:
-            family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+            family, *_, address = socket.getaddrinfo(addresses.bare(host), 0)[0]
             self._socket = socket.create_server(address[:2], family=family, backlog=1024)
         except OSError:  # the name that others use for this host is not one of its own addresses
-            self._socket = socket.create_server(("", 0), backlog=1024)
+            self._socket = addresses.listen_everywhere(1024)
         self.port: int = self._socket.getsockname()[1]
         self._secret, self._serve = secret, serve
         self._peers: dict[Channel, threading.Thread] = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pyspark import Accumulator, Broadcast
@@ -13,7 +13,7 @@ from pyspark import Accumulator, Broadcast
 from sparktf._context import Role, WorkerContext
 from sparktf._platform.hadoop import Settings
 from sparktf._platform.jobs import Shared
-from sparktf.io._reading import SpillSource
+from sparktf.io._reading import SpillSource, deal
 from sparktf.runner._protocol import _spark_state
 from sparktf.runner._protocol._meeting import MeetingAddress
 
@@ -40,9 +40,25 @@ class Topology:
     gpus: tuple[int, ...]
     share_gpu: bool = False
     gpu_resource: str = "gpu"
+    shares: int | None = None  # with `min_slots`: the workers of a run that has all its slots
 
     def ranks(self, role: Role) -> list[int]:
         return [rank for rank, other in enumerate(self.roles) if other == role]
+
+    def shares_of(self, rank: int) -> range:
+        """The shares of the rows that a task reads. Only workers have any."""
+        workers = self.ranks(Role.WORKER)
+        if rank not in workers:
+            return range(0)
+        return deal(self.shares or len(workers), len(workers), workers.index(rank))
+
+    def shrunk_to(self, tasks: int) -> Topology:
+        """With fewer workers, for so many tasks in all."""
+        dropped = self.ranks(Role.WORKER)[::-1][: len(self.roles) - tasks]
+        kept = [rank for rank in range(len(self.roles)) if rank not in dropped]
+        return replace(
+            self, roles=tuple(self.roles[n] for n in kept), gpus=tuple(self.gpus[n] for n in kept)
+        )
 
     def context(self, rank: int, attempt: int) -> WorkerContext:
         size = len(self.roles) - self.roles.count(Role.EVALUATOR)
@@ -73,6 +89,7 @@ class Job:
     secret: bytes = field(repr=False)
     hadoop: Settings = field(default_factory=Settings)
     max_result_bytes: int = 0
+    task_cpus: int | None = None  # None where a worker may use its part of the whole host
     broadcasts: Sequence[Broadcast[Any]] = ()
     accumulators: Sequence[Accumulator[Any]] = ()
     driver_path: Sequence[str] = ()
@@ -97,3 +114,4 @@ class ChildSetup:
     frames: Mapping[str, SpillSource]
     spark: _spark_state.SparkState
     addresses: Sequence[str]  # of all ranks
+    shares_gpu: bool

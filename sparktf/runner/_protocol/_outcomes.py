@@ -12,6 +12,7 @@ class FailureKind(str, enum.Enum):
     """Causes come before the failures that they set off."""
 
     SETUP = "setup"  # the task or TensorFlow could not start
+    SLOTS = "slots"  # Spark did not run all tasks at once
     USER = "user"  # train_fn raised, or returned while others wait for it
     RESULT = "result"  # its result cannot go to the driver
     PORT = "port"  # another process took TensorFlow's port

@@ -5,15 +5,18 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import re
+import resource
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from sparktf._context import Role
-from sparktf.runner._protocol import Job
+from sparktf.runner._protocol import Failure, FailureKind, Job
 
 _THREADS = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS")
 _FROM_DRIVER = (*_THREADS, "TF_ENABLE_ONEDNN_OPTS", "TF_DETERMINISTIC_OPS", "SPARKTF_LOCAL_COPY")
 RESERVED_VARIABLES = ("TF_CONFIG", "CUDA_VISIBLE_DEVICES")
+_NO_MEMORY = re.compile("memory|exhausted|alloc|map segment|start new thread", re.IGNORECASE)
 
 
 def driver_variables() -> dict[str, str]:
@@ -22,12 +25,39 @@ def driver_variables() -> dict[str, str]:
     return {**chosen, "TF_USE_LEGACY_KERAS": os.environ.get("TF_USE_LEGACY_KERAS", "0")}
 
 
-def host_cores() -> int:
+def host_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """Those that this process may use, within its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with contextlib.suppress(OSError, ValueError):  # a container's quota; "max" where it has none
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return min(cores or 1, math.ceil(quota / period))
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # v2 and v1
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((cgroups / n).read_text() for n in files).split())
+            if quota > 0:  # "max" or -1 where there is none
+                return min(cores or 1, math.ceil(quota / period))
     return cores or 1
+
+
+def thread_count(cores: int, neighbours: int, task_cpus: int | None) -> int:
+    """For one of `neighbours` workers on a host, whose other cores may belong to other jobs."""
+    return max(1, min(cores // neighbours, task_cpus or cores))
+
+
+def memory_limit() -> int | None:
+    """The bytes of address space that a child may take. Only a privileged process can raise it."""
+    limit = resource.getrlimit(resource.RLIMIT_AS)[1]
+    return None if limit == resource.RLIM_INFINITY else limit
+
+
+def with_memory_hint(failure: Failure) -> str:
+    limit = memory_limit()
+    if limit is None or not (
+        failure.kind in (FailureKind.SETUP, FailureKind.KILLED, FailureKind.STALL)
+        or _NO_MEMORY.search(failure.message)
+    ):
+        return failure.message
+    return (
+        f"{failure.message}\nThis worker is limited to {limit >> 20} MiB of address space. If "
+        "spark.executor.pyspark.memory is set, move that amount to spark.executor.memoryOverhead."
+    )
 
 
 def for_child(
@@ -51,6 +81,8 @@ def for_child(
         defaults["TF_NUM_INTEROP_THREADS"] = str(max(threads, 8))
     if job.topology.share_gpu:
         defaults["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
+    if memory_limit() is not None:  # glibc reserves 64 MiB of address space for each arena
+        defaults["MALLOC_ARENA_MAX"] = "2"
     inherited = {name: value for name, value in own.items() if name != "OMP_NUM_THREADS"}  # Spark's
     fixed = {"TF_CONFIG": tf_config, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
     return {**defaults, **inherited, **job.inherited_env, **job.options.env, **fixed}

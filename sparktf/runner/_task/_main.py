@@ -21,7 +21,7 @@ from typing import Any
 import pyarrow as pa
 
 from sparktf._context import Phase, Role
-from sparktf._platform import storage
+from sparktf._platform import addresses, storage
 from sparktf.errors import ClusterError
 from sparktf.runner._protocol import (
     ChildSetup,
@@ -38,7 +38,7 @@ from sparktf.runner._protocol import (
 from sparktf.runner._task import _environment, _gpus, _rows
 from sparktf.runner._task._output import Forwarder
 from sparktf.runner._task._process import Child
-from sparktf.runner._task._stalls import Status
+from sparktf.runner._task._stalls import Status, spins
 from sparktf.runner._task._status_link import StatusClient, StatusServer
 
 _BUSY_SHARE = 0.04  # of a core; TensorFlow's idle threads use less
@@ -113,10 +113,8 @@ class _Task:
         if not all("port" in theirs for theirs in everyone):
             return self._failure
         shares = [theirs["rows"] for theirs in everyone]
-        _rows.agree(
-            list(self._frames.values()), place.rank, job.topology.ranks(Role.WORKER), shares
-        )
-        status_client = self._join(everyone[0]["host"].strip("[]"), everyone[0]["status_server"])
+        _rows.agree(list(self._frames.values()), job.topology, place.rank, shares)
+        status_client = self._join(everyone[0]["address"], everyone[0]["status_server"])
         if status_client is not None:
             try:
                 self._start(everyone)  # it imports TensorFlow during the second barrier
@@ -133,7 +131,8 @@ class _Task:
         except OSError as error:
             problem = (
                 f"cannot reach rank 0 at {host}:{port}: {error}\n"
-                "Executors must be able to connect to each other on any port. Check the firewall."
+                "Executors must be able to connect to each other on any port. Check the firewall. "
+                f"If that is the wrong address, set {addresses.VARIABLE} (docs/clusters.md)."
             )
             self._failure = Failure(FailureKind.SETUP, rank, problem)
             return None
@@ -142,6 +141,7 @@ class _Task:
 
     def _prepare(self, batches: Iterable[pa.RecordBatch]) -> Message:
         job, place, folder = self._job, self._place, storage.local_folder()
+        address = addresses.announced(place.host, {**os.environ, **job.options.env})
         count = job.topology.gpus[place.rank]
         self._gpus = _gpus.assign_gpus(place.gpus, count, os.environ.get("CUDA_VISIBLE_DEVICES"))
         self._spill = self._held.enter_context(tempfile.TemporaryFile(dir=folder, buffering=0))  # noqa: SIM115
@@ -155,10 +155,15 @@ class _Task:
         self._port = self._held.enter_context(socket.socket())
         self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._port.bind(("", 0))
-        mine = {"port": self._port.getsockname()[1], "rows": _rows.summary(self._frames.values())}
+        mine = {
+            "address": address,
+            "port": self._port.getsockname()[1],
+            "gpus": self._gpus,
+            "rows": _rows.summary(self._frames.values(), job.topology.shares_of(place.rank)),
+        }
         if place.rank == 0:
             status_server = StatusServer(
-                place.host, job.secret, job.topology.roles, job.options.stall_timeout
+                address, job.secret, job.topology.roles, job.options.stall_timeout
             )
             self._held.callback(status_server.close)
             mine["status_server"] = status_server.port
@@ -166,10 +171,11 @@ class _Task:
 
     def _start(self, everyone: Sequence[Message]) -> None:
         job, place, scratch = self._job, self._place, self._child.scratch
-        addresses = [f"{theirs['host']}:{theirs['port']}" for theirs in everyone]
+        peers = [f"{theirs['address']}:{theirs['port']}" for theirs in everyone]
         neighbours = sum(theirs["host"] == place.host for theirs in everyone)
-        threads = max(1, _environment.host_cores() // neighbours)
-        tf_config = job.topology.tf_config(place.rank, addresses)
+        threads = _environment.thread_count(_environment.host_cores(), neighbours, job.task_cpus)
+        cards = [(theirs["host"], gpu) for theirs in everyone for gpu in theirs["gpus"]]
+        tf_config = job.topology.tf_config(place.rank, peers)
         env = _environment.for_child(job, os.environ, tf_config, self._gpus, threads)
         env.setdefault("SPARKTF_LOCAL_DIR", str(scratch))
         derived = hmac.digest(job.secret, b"child", "sha256")
@@ -180,7 +186,8 @@ class _Task:
             place.rank,
             self._frames,
             capture_spark_state(job.broadcasts),
-            addresses,
+            peers,
+            shares_gpu=job.topology.share_gpu or len(set(cards)) < len(cards),
         )
         (scratch / "setup").write_bytes(pickle.dumps(setup))
         if sys.platform != "linux":  # elsewhere two sockets cannot share the port
@@ -240,7 +247,8 @@ class _Task:
         if cpu is None:
             self._moved = now
         elif cpu - self._cpu > _BUSY_SHARE * (now - self._sampled):
-            self._moved = self._heard = now
+            self._heard = now
+            self._moved = self._moved if spins(self._status, bool(self._gpus)) else now
         self._cpu, self._sampled = cpu or 0.0, now
 
     def _fail(self, failure: Failure) -> None:
@@ -250,7 +258,7 @@ class _Task:
         self._failure = self._failure or replace(
             failure,
             kind=kind,
-            message=redact(failure.message),
+            message=redact(_environment.with_memory_hint(failure)),
             traceback=redact(failure.traceback),
             frames=self._redacted(failure.frames),
         )

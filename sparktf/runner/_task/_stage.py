@@ -44,7 +44,7 @@ def _with_meeting(job: Job, batches: Iterable[pa.RecordBatch]) -> Outcome:
     try:
         client = MeetingClient(job.meeting, rank)
         client.claim()
-        place = TaskPlace(rank, _for_port(client.host), _gpus(job, context), client.gather)
+        place = TaskPlace(rank, client.host, _gpus(job, context), client.gather)
         return run_task(job, place, batches)
     except MeetingFailed as error:
         for _ in batches:  # Spark reuses a Python worker only once its input is used up
@@ -53,7 +53,3 @@ def _with_meeting(job: Job, batches: Iterable[pa.RecordBatch]) -> Outcome:
     finally:
         if client is not None:
             client.leave()
-
-
-def _for_port(host: str) -> str:
-    return f"[{host}]" if ":" in host else host

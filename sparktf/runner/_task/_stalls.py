@@ -32,6 +32,11 @@ class Status:
         return self.phase in (Phase.DONE, Phase.FAILED)
 
 
+def spins(status: Status, on_gpu: bool) -> bool:
+    """Whether its use of the processor proves nothing: a wait in NCCL keeps a core busy."""
+    return on_gpu and status.waiting and status.phase == Phase.TRAINING
+
+
 def find_silent(statuses: Sequence[Status], timeout: float) -> Failure | None:
     for rank, status in enumerate(statuses):
         if status.role != Role.EVALUATOR and status.silent > timeout:

@@ -7,6 +7,7 @@ import importlib
 import itertools
 import os
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any
 import tensorflow as tf
 
 from sparktf._compat import check_library, flavour_name
+from sparktf._platform import devices
 from sparktf.errors import DataError, SparkTFError
 from sparktf.scoring._driver import _loading
 from sparktf.scoring._serving import (
@@ -29,8 +31,10 @@ from sparktf.scoring._serving import (
 # Given the shapes that a model was built on, or None: input specs to try, the likeliest first.
 Specs = Callable[[Any], Iterable[Any]]
 _GUESSES = 32
+_tracing = threading.RLock()  # two threads may score with one model
 
 
+@devices.sparing_gpu_memory()
 def to_servable(
     model: Any,
     signature: str | None = None,
@@ -137,7 +141,8 @@ def _export(flavour: str, model: Any, candidates: Iterable[Any]) -> Servable:
     failures = []
     for specs in candidates:
         try:
-            function = _trace(model, specs)
+            with _without_cudnn(model):
+                function = _trace(model, specs)
             break
         except Exception as error:
             failures.append((specs, error))
@@ -163,6 +168,24 @@ def _export(flavour: str, model: Any, candidates: Iterable[Any]) -> Servable:
         paths = filter(Path.is_file, Path(folder).rglob("*"))
         packed = zip_files({str(p.relative_to(folder)): p.read_bytes() for p in paths})
     return describe_archive(packed, OWN_ENDPOINT)
+
+
+@contextlib.contextmanager
+def _without_cudnn(model: Any) -> Iterator[None]:
+    """Beside a GPU, Keras 3 traces an LSTM or GRU to an op that a CPU cannot run.
+
+    tf-keras traces both forms, and TensorFlow picks one where the graph runs.
+    """
+    with _tracing:
+        layers = [layer for layer in model._flatten_layers() if hasattr(layer, "use_cudnn")]
+        chosen = [layer.use_cudnn for layer in layers]
+        try:
+            for layer in layers:
+                layer.use_cudnn = False
+            yield
+        finally:
+            for layer, before in zip(layers, chosen, strict=True):
+                layer.use_cudnn = before
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pyspark.sql import SparkSession
 
 from sparktf._checks import whole_number
-from sparktf._platform import arrow, jobs, shipping
+from sparktf._platform import arrow, devices, jobs, shipping
 from sparktf.errors import DataError
 from sparktf.io._schema import Leaf, tensor_to_arrow
 from sparktf.scoring._executor import _cache
@@ -99,7 +99,7 @@ class Predictor:
     def _predict(
         self, feeds: Sequence[Feed], leaves: Sequence[Sequence[Leaf]], columns: Sequence[pa.Array]
     ) -> Iterator[pa.Array]:
-        device = _cache.device()
+        device = devices.of_task()
         import tensorflow as tf
 
         rows, fixed = len(columns[0]), self.model.fixed_batch

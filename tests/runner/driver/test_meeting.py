@@ -63,7 +63,7 @@ def test_before_all_have_met_a_retry_takes_over():
 
 def test_every_wait_ends(monkeypatch):
     with meeting(3, startup_timeout=0.5) as (arrive, _):
-        assert failure_of(arrive(0)[1]) == failure_of(arrive(1)[1]) == (FailureKind.SETUP, None)
+        assert failure_of(arrive(0)[1]) == failure_of(arrive(1)[1]) == (FailureKind.SLOTS, None)
     with meeting(1, startup_timeout=0.5) as (arrive, _):  # the first task's result never arrives
         arrive(0)[0].leave()
         assert failure_of(arrive(0)[1]) == (FailureKind.LOST, 0)

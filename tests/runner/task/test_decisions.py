@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sparktf
+from sparktf.runner._task._environment import host_cores, thread_count
 from sparktf.runner._task._gpus import assign_gpus
 from sparktf.runner._task._output import Lines
-from sparktf.runner._task._stalls import Status, find_stall
+from sparktf.runner._task._stalls import Status, find_stall, spins
 
 
 def test_addresses_map_through_visible_devices():
@@ -36,3 +37,25 @@ def test_output_is_the_same_however_it_is_cut(cuts):
     edges, lines = [0, *sorted(cuts), len(data)], Lines()
     parts = [data[a:b] for a, b in itertools.pairwise(edges) if data[a:b]]
     assert [line for part in [*parts, b""] for line in lines.feed(part)] == ["é one", "2/2", "last"]
+
+
+def test_threads_keep_to_the_task_and_the_container(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
+    (tmp_path / "cpu").mkdir()
+    (tmp_path / "cpu/cpu.cfs_period_us").write_text("100000\n")
+    for file, text, cores in [
+        ("cpu/cpu.cfs_quota_us", "-1\n", 64),
+        ("cpu.max", "max 100000\n", 64),
+        ("cpu/cpu.cfs_quota_us", "250000\n", 3),
+        ("cpu.max", "200000 100000\n", 2),
+    ]:
+        (tmp_path / file).write_text(text)
+        assert host_cores(tmp_path) == cores
+    assert [thread_count(64, 2, cpus) for cpus in (4, 40, None)] == [4, 32, 32]
+    assert thread_count(2, 3, 4) == 1
+
+
+def test_a_busy_core_is_no_progress_while_a_rank_waits_on_a_gpu():
+    waits = Status(phase="training", waiting=True)
+    assert spins(waits, on_gpu=True) and not spins(waits, on_gpu=False)
+    assert not spins(Status(phase="training"), True) and not spins(Status(waiting=True), True)

@@ -1,0 +1,50 @@
+"""Through a Spark Connect server that the client starts for itself."""
+
+import os
+
+import pyspark
+import pytest
+
+from tests import sessions
+from tests.hadoop import jars
+from tests.programs import ROOT, run
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+PROGRAM = """
+import keras, numpy as np, sparktf
+from pyspark.sql import SparkSession
+from tests.deploy import main_job
+builder = SparkSession.builder.remote("local[2]").config("spark.ui.enabled", "false")
+spark = builder.config("spark.driver.memory", "3g").getOrCreate()
+df = main_job.rows(spark)
+converter = sparktf.make_spark_converter(df)
+table = np.arange(40 << 20, dtype=np.float32).reshape(-1, 4)  # 160 MiB: more than a message takes
+def both(train):
+    assert len(train) == 101 and table[3, 1] == 13
+    return main_job.fit(converter), main_job.fit(train)
+runner = sparktf.MirroredStrategyRunner(num_slots=3, min_slots=1, startup_timeout=100)
+for model in runner.run(both, train=df):
+    main_job.check(df, model)
+assert df.select(sparktf.predict_udf(model)("x")).first()[0] > 0
+large = keras.Sequential([keras.Input([], dtype="int64"), keras.layers.Embedding(*table.shape)])
+large.set_weights([table])
+for row in sparktf.score(df.where("id < 3"), large, inputs="id").collect():
+    assert row.prediction == table[row.id].tolist()
+main_job.check_recommending(df)
+assert sparktf.doctor(spark)
+try:
+    sparktf.MirroredStrategyRunner(num_slots=3, startup_timeout=5).run(print)
+except sparktf.ClusterError as error:
+    print(error)
+"""
+
+
+def test_through_spark_connect():
+    sessions.stop()
+    env = dict(os.environ)
+    if pyspark.__version__ < "4":  # its package holds no server
+        server = jars.artifact("org.apache.spark:spark-connect_2.12:3.5.7")
+        env["PYSPARK_SUBMIT_ARGS"] = f"--driver-class-path {server} pyspark-shell"
+    printed = run("-c", PROGRAM, cwd=ROOT, env=env)
+    assert "[rank 1] trained with 2" in printed and "3 tasks at once" in printed
