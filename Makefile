@@ -3,13 +3,16 @@ VENV ?= .venv
 # The pinned stack needs Python 3.11 or later. On 3.10, pip picks the versions.
 PINS = $(shell $(PYTHON) -c "import sys; print('-c constraints/latest.txt' * (sys.version_info >= (3, 11)))")
 
-.PHONY: demo test lint docs java
+.PHONY: demo test cluster lint docs java
 
 demo: java $(VENV)/.sparktf
 	SPARK_LOCAL_IP=127.0.0.1 $(VENV)/bin/sparktf demo
 
 test: java $(VENV)/.sparktf-test
 	$(VENV)/bin/python -m pytest -q -n 2 --dist loadfile
+
+cluster: java $(VENV)/.sparktf-test
+	$(VENV)/bin/python -m tests.hadoop
 
 lint: $(VENV)/.sparktf-test
 	$(VENV)/bin/ruff check .

@@ -19,7 +19,7 @@ from pyspark import SparkContext, SparkFiles, SparkStageInfo
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from sparktf._platform import hadoop
+from sparktf._platform import hadoop, messages
 from sparktf._platform.sessions import is_connect
 from sparktf.errors import ClusterError, SparkTFError
 
@@ -161,7 +161,7 @@ def collect(df: DataFrame, work: Callable[[Iterator[pa.RecordBatch]], Result]) -
     try:
         rows = df.mapInArrow(run, "result binary").collect()
     except Exception as error:
-        explain_missing_package(error)
+        explain_setup(error)
         raise
     results = [pickle.loads(row.result) for row in rows]
     for result in results:
@@ -170,8 +170,14 @@ def collect(df: DataFrame, work: Callable[[Iterator[pa.RecordBatch]], Result]) -
     return results
 
 
-def explain_missing_package(error: Exception) -> None:
-    """Raise a ClusterError if a job failed for that reason."""
+def explain_setup(error: Exception) -> None:
+    """Raise a ClusterError if a job failed for a reason that a package or a setting mends."""
+    if "OversizedAllocationException" in str(error):
+        raise ClusterError(
+            "These rows are so large that Spark put more than 2 GiB into one batch for Python.\n"
+            f"Set {messages.BATCH_ROWS_SETTING} to a small number such as 100, or pass the "
+            "DataFrame through make_spark_converter, which has no such limit."
+        ) from None
     if missing := re.search("ModuleNotFoundError.*", str(error)):
         raise ClusterError(
             f"The executors' Python lacks a package: {missing[0][:300]}\nInstall it there, name "

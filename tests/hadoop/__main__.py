@@ -11,6 +11,8 @@ from pathlib import Path
 from tests import s3
 from tests.hadoop import servers
 
+if not servers.can_start():
+    sys.exit(servers.NEEDS)
 signal.signal(signal.SIGTERM, signal.default_int_handler)
 with (
     contextlib.suppress(KeyboardInterrupt),

@@ -1,5 +1,6 @@
 """The jars that Hadoop's servers and S3A need besides pyspark's, fetched by Maven."""
 
+import fcntl
 import subprocess
 from pathlib import Path
 
@@ -34,10 +35,14 @@ def hadoop_version():
 def artifact(name):
     """The path of the jar `group:artifact:version`."""
     path = _KEPT / "{1}-{2}.jar".format(*name.split(":"))
-    if not path.exists():
-        command = ["mvn", "-B", "-q", _COPY, f"-Dartifact={name}", f"-DoutputDirectory={_KEPT}"]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=900)
-        assert done.returncode == 0, done.stdout[-2000:]
+    _KEPT.mkdir(parents=True, exist_ok=True)
+    with open(_KEPT / "lock", "w") as lock:  # CI runs two tests at once
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            options = [f"-Dartifact={name}", f"-DoutputDirectory={_KEPT}"]
+            command = ["mvn", "-B", "-q", _COPY, *options]
+            done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+            assert done.returncode == 0, done.stdout[-2000:]
     return path
 
 

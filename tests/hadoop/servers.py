@@ -22,6 +22,7 @@ from tests import s3
 from tests.hadoop import jars
 
 USER, SUPERUSER, HOST = "analyst", "hdfs", "127.0.0.1"
+NEEDS = "The Hadoop cluster needs Maven (mvn) and SeaweedFS (weed) on PATH."
 _NAME_NODE = "org.apache.hadoop.hdfs.server.namenode.NameNode"
 _DATA_NODE = "org.apache.hadoop.hdfs.server.datanode.DataNode"
 _RESOURCE_MANAGER = "org.apache.hadoop.yarn.server.resourcemanager.ResourceManager"
@@ -49,6 +50,10 @@ class Cluster:
     def container_logs(self):
         files = sorted(self.root.glob("containers/*/*/std*"))
         return "\n".join(file.read_text(errors="replace") for file in files)
+
+
+def can_start():
+    return bool(shutil.which("weed") and shutil.which("mvn"))
 
 
 def _write_site(path, settings):

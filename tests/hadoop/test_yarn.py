@@ -23,8 +23,8 @@ NAMES = [scenario.__name__ for scenario in on_yarn.IN_CLIENT_MODE]
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    if not (shutil.which("weed") and shutil.which("mvn")):
-        pytest.skip("the Hadoop cluster needs SeaweedFS (weed) and Maven (mvn) on PATH")
+    if not servers.can_start():
+        pytest.skip(servers.NEEDS)
     sessions.stop()
     root = tmp_path_factory.mktemp("hadoop")
     with servers.cluster(root) as started:

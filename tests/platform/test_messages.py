@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sparktf
-from sparktf._platform import messages
+from sparktf._platform import jobs, messages
 from tests import sessions
 
 
@@ -44,3 +44,9 @@ def test_more_than_2_gib_reach_one_task():
     queries = df.where("id = 1").withColumnRenamed("id", "query")
     best = sparktf.top_k(queries, df, 2, block_bytes=1 << 31, **names)
     assert sorted(row.id for row in best.collect()) == [count - 2, count - 1]
+
+
+def test_sparks_refusal_of_a_large_batch_comes_with_the_remedy():
+    said = "Lost task 0.0: org.apache.arrow.vector.util.OversizedAllocationException: Memory req"
+    with pytest.raises(sparktf.ClusterError, match="maxRecordsPerBatch"):
+        jobs.explain_setup(RuntimeError(said))

@@ -127,7 +127,7 @@ def _explain(error: Exception, job: Job, listener: _Listener, timed_out: bool) -
     if timed_out or "SPARK-24819" in text:
         return no_slots(tasks, job.options.startup_timeout)
     if not listener.seen:
-        jobs.explain_missing_package(error)
+        jobs.explain_setup(error)
     if "maxResultSize" in text:
         message = "returned a result that is too large.\nRaise spark.driver.maxResultSize."
         return Failure(FailureKind.RESULT, 0, message)
