@@ -159,7 +159,8 @@ def _export(flavour: str, model: Any, candidates: Iterable[Any]) -> Servable:
             "be sent to executors. Write that step with TensorFlow's operations, or in Spark."
         )
     keras = importlib.import_module(flavour)
-    with tempfile.TemporaryDirectory() as folder, _quietly(keras):
+    # Saving traces the function once more.
+    with tempfile.TemporaryDirectory() as folder, _quietly(keras), _without_cudnn(model):
         archive = keras.export.ExportArchive()
         if model.built:
             archive.track(model)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sparktf
-from sparktf.runner._driver import _errors, _gpus
+from sparktf.runner._driver import _errors, _gpus, _meeting
 from sparktf.runner._protocol._outcomes import Failure, FailureKind, Outcome
 
 
@@ -35,7 +35,7 @@ def test_discovery_and_local_mode_ask_nvidia_smi(tmp_path, monkeypatch):
 
 
 @given(
-    st.sampled_from(FailureKind),
+    st.sampled_from([kind for kind in FailureKind if kind != FailureKind.SLOTS]),
     st.integers(0, 60),
     st.integers(0, 60),
     st.integers(0, 60),
@@ -44,3 +44,11 @@ def test_no_error_is_longer_than_25_lines(kind, frames, lines, tail):
     failure = Failure(kind, 1, "failed:" + "\nline" * lines, [("f.py", 1, "fn", "code")] * frames)
     error = _errors.to_error(failure, [Outcome(1, "host", log_tail=["said"] * tail)], 0)
     assert str(error).startswith("Rank 1 on host failed") and len(str(error).splitlines()) <= 25
+
+
+def test_a_lack_of_slots_blames_no_rank():
+    error = _errors.to_error(_meeting.no_slots(4, 30, present=3), [], 0)
+    assert isinstance(error, sparktf.ClusterError)
+    assert str(error).startswith(
+        "Spark could not start all 4 tasks at once within 30 s, but only 3"
+    )

@@ -39,8 +39,8 @@ def failure_of(future):
 
 def test_a_second_task_never_holds_a_rank_beside_the_first_nor_after_it():
     with meeting(2) as (arrive, pool):
-        (first, _), (_, twin), (other, met) = arrive(0), arrive(0), arrive(1)
-        met.result()
+        (first, held), (_, twin), (other, met) = arrive(0), arrive(0), arrive(1)
+        held.result(), met.result()
         for texts in (["a", "é"], ["", "b"]):
             assert list(pool.map(MeetingClient.gather, (first, other), texts)) == [texts] * 2
         waiting = pool.submit(other.gather, "c")
@@ -56,8 +56,8 @@ def test_before_all_have_met_a_retry_takes_over():
         retry, claim = arrive(0)
         lost._channel.close()
         wait([claim], 0.3)
-        other, _ = arrive(1)
-        claim.result()
+        other, met = arrive(1)
+        claim.result(), met.result()
         assert list(pool.map(MeetingClient.gather, (retry, other), "ab")) == [["a", "b"]] * 2
 
 
