@@ -7,7 +7,6 @@ import io
 import json
 import re
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sparktf._platform import storage
+from sparktf._platform import checksums, storage
 from sparktf.errors import ClusterError, SparkTFError
 
 VERSION = 1
@@ -38,6 +37,10 @@ class RunRecord:
     seed: int
     finished: bool = False
     version: int = VERSION
+
+    @property
+    def checksum(self) -> int:
+        return checksums.of_json([self.id, self.seed])
 
 
 @dataclass(frozen=True, order=True)
@@ -69,7 +72,10 @@ def _read_run(url: str) -> RunRecord:
     try:
         found = json.loads(storage.read_bytes(f"{url}/{_RUN}"))
         _require_version(found, url)
-        return RunRecord(str(found["id"]), int(found["seed"]), bool(found["finished"]))
+        record = RunRecord(str(found["id"]), int(found["seed"]), bool(found["finished"]))
+        if found.get("checksum", record.checksum) != record.checksum:
+            raise ValueError(found)
+        return record
     except (ValueError, KeyError, TypeError, OverflowError):
         raise ClusterError(
             f"{url}/{_RUN} is damaged. Restore it, or pass a new checkpoint_dir."
@@ -78,7 +84,8 @@ def _read_run(url: str) -> RunRecord:
 
 def _write_run(url: str, record: RunRecord) -> None:
     try:
-        storage.write_bytes(f"{url}/{_RUN}", json.dumps(asdict(record)).encode())
+        text = json.dumps({**asdict(record), "checksum": record.checksum})
+        storage.write_bytes(f"{url}/{_RUN}", text.encode())
     except OSError as error:
         raise ClusterError(f"Cannot write to checkpoint_dir {url}: {error}") from None
 
@@ -121,20 +128,27 @@ def write(
 
 def read(url: str, entry: Entry) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
     try:
-        with np.load(io.BytesIO(storage.read_bytes(f"{url}/{entry.name}"))) as archive:
-            arrays = dict(archive)
+        arrays = _members(storage.read_bytes(f"{url}/{entry.name}"))
         facts = json.loads(arrays.pop("facts").tobytes())
-    except (
-        FileNotFoundError,
-        EOFError,
-        ValueError,
-        KeyError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except (FileNotFoundError, KeyError, ValueError) as error:
         raise Unreadable(f"{url}/{entry.name} cannot be read ({error})") from None
     _require_version(facts, f"{url}/{entry.name}")
     return facts, arrays
+
+
+def _members(data: bytes) -> dict[str, NDArray[Any]]:
+    """`np.load` trusts the archive's directory, and reads an array before its checksum is known."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            names = archive.namelist()
+            # The archive's last record counts the members, up to the most that two bytes hold.
+            if min(len(set(names)), 0xFFFF) != int.from_bytes(data[-12:-10], "little"):
+                raise ValueError("a member is missing")
+            return {n.removesuffix(".npy"): np.load(io.BytesIO(archive.read(n))) for n in names}
+    except MemoryError:
+        raise
+    except Exception as error:  # what zipfile raises depends on the field that is damaged
+        raise ValueError(str(error)) from None
 
 
 def surplus(found: Sequence[Entry], newest: Entry) -> list[Entry]:

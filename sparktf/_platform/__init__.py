@@ -6,6 +6,7 @@ Other packages use these modules by name, as in `storage.read_bytes(url)`.
 __all__ = [
     "addresses",
     "arrow",
+    "checksums",
     "dataframes",
     "devices",
     "folders",
@@ -13,6 +14,7 @@ __all__ = [
     "jobs",
     "messages",
     "paths",
+    "patterns",
     "sessions",
     "shipping",
     "storage",

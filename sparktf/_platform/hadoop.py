@@ -7,10 +7,13 @@ anything else that a user may store, since they can hold S3's keys.
 from __future__ import annotations
 
 import contextlib
+import os
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
+from py4j.protocol import Py4JError
 from pyspark.sql import SparkSession
 
 from sparktf._platform import sessions
@@ -85,6 +88,22 @@ def refresh(spark: SparkSession | None = None) -> Settings:
         )
         adopt(Settings(frozenset(found.items()), spark.sparkContext.sparkUser()))
     return current
+
+
+def spark_opens(spark: SparkSession, url: str) -> bool:
+    """Whether Spark has a file system for this URL, and it leads where ours does."""
+    scheme = url.partition(":")[0].lower()
+    if scheme.startswith("s3") and any(name.startswith("AWS_ENDPOINT_URL") for name in os.environ):
+        return False  # Spark's client may not follow these, and would wait for another service
+    if sessions.is_connect(spark):
+        return True
+    jvm: Any = spark._jvm
+    try:
+        settings = spark._jsparkSession.sessionState().newHadoopConf()
+        jvm.org.apache.hadoop.fs.FileSystem.getFileSystemClass(scheme, settings)
+    except Py4JError:
+        return False
+    return True
 
 
 def _ask_server(spark: SparkSession) -> Settings:

@@ -13,7 +13,7 @@ import re
 
 from pyspark.sql import SparkSession
 
-from sparktf._platform import filesystems, hadoop, storage
+from sparktf._platform import filesystems, hadoop, patterns, storage
 from sparktf.errors import DataError
 
 _log = logging.getLogger("sparktf")
@@ -36,11 +36,9 @@ def _meanings(path: storage.PathLike, spark: SparkSession | None) -> tuple[str, 
 
 
 def _holds_files(url: str) -> bool:
-    folder, _, name = url.rpartition("/")
     try:
-        if re.search(r"[*?\[]", name) and not storage.exists(url):  # a pattern of TFRecord files
-            return bool(storage.matching(folder, name))
-        return storage.has_files(url)
+        base, pattern = patterns.split(url)
+        return bool(patterns.expand(base, pattern)[0]) if pattern else storage.has_files(url)
     except (OSError, DataError):
         return False
 

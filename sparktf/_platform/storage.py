@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fnmatch
 import os
 import posixpath
 import re
@@ -134,37 +133,18 @@ def list_files(url: PathLike) -> dict[str, pafs.FileInfo]:
     return dict(sorted((f.path.lstrip("/")[prefix:], f) for f in found if f.is_file))
 
 
-def list_data_files(url: PathLike) -> dict[str, pafs.FileInfo]:
-    """As `list_files`, less the markers and checksums that Spark and Hive skip too."""
-    files = list_files(url)
-    if "_SUCCESS" not in files and any(name.startswith("_temporary/") for name in files):
-        raise DataError(
-            f"{url} holds an unfinished write: it has _temporary and no _SUCCESS. "
-            "Wait for the job that writes it, or run that job again."
-        )
-    if any(name.startswith(("_delta_log/", ".hoodie/")) for name in files) or any(
-        name.startswith("metadata/") and name.endswith(".metadata.json") for name in files
-    ):
-        raise DataError(
-            f"{url} is a Delta, Hudi or Iceberg table, whose files include deleted rows. "
-            "Read it with Spark and pass the DataFrame."
-        )
-    return {name: file for name, file in files.items() if not _hidden(name)}
-
-
-def matching(folder: str, pattern: str) -> list[str]:
-    return fnmatch.filter(list_data_files(folder), pattern)
+def list_folder(url: PathLike) -> dict[str, pafs.FileInfo]:
+    """The files and folders directly in a folder, by name."""
+    filesystem, path = resolve(url)
+    try:
+        found = filesystem.get_file_info(pafs.FileSelector(path, True))
+    except OSError as error:
+        raise DataError(f"Cannot list {url}: {error}") from None
+    return {entry.base_name: entry for entry in found}
 
 
 def has_files(url: PathLike) -> bool:
     return bool(list_files(url))
-
-
-def _hidden(name: str) -> bool:
-    return name.endswith("_$folder$") or any(
-        part.startswith(".") or (part.startswith("_") and "=" not in part)
-        for part in name.split("/")
-    )
 
 
 def join(url: str, name: str) -> str:

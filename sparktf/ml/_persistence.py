@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, MLWriter
 
-from sparktf._platform import dataframes
+from sparktf._platform import checksums, dataframes
 from sparktf.errors import DataError
 
 VERSION = 1
@@ -31,6 +34,8 @@ class StageWriter(MLWriter):
         stage, data = self._stage, self._data
         params = {p.name: v for p, v in stage._paramMap.items() if p.name not in self._skipped}
         facts = {**self._facts, "version": VERSION, "sha256": hashlib.sha256(data).hexdigest()}
+        defaults = {p.name: value for p, value in stage._defaultParamMap.items()}
+        facts["checksum"] = checksums.of_json([stage.uid, params, defaults, facts])
         DefaultParamsWriter.saveMetadata(stage, path, _handle(self), {"sparktf": facts}, params)
         starts = range(0, len(data), _PART_BYTES)
         parts = [(start, bytearray(data[start : start + _PART_BYTES])) for start in starts]
@@ -45,20 +50,38 @@ class StageReader(MLReader[Any]):
 
     def load(self, path: str) -> Any:
         name = f"{self._kind.__module__}.{self._kind.__name__}"
-        metadata = DefaultParamsReader.loadMetadata(path, _handle(self))
-        if metadata["class"] != name:
-            raise DataError(f"{path} holds a {metadata['class']}, not a {name}.")
-        facts = metadata["sparktf"]
-        if facts["version"] > VERSION:
-            raise DataError(
-                f"{path} has format version {facts['version']}, and this sparktf reads up to "
-                f"{VERSION}. Upgrade sparktf."
-            )
-        rows = self.sparkSession.read.parquet(dataframes.literal_path(f"{path}/data")).collect()
-        data = b"".join(row.bytes for row in sorted(rows, key=lambda row: row.start))
+        with _reading(f"{path}/metadata"):
+            metadata = DefaultParamsReader.loadMetadata(path, _handle(self))
+            if metadata["class"] != name:
+                raise DataError(f"{path} holds a {metadata['class']}, not a {name}.")
+            facts = metadata["sparktf"]
+            if facts["version"] > VERSION:
+                raise DataError(
+                    f"{path} has format version {facts['version']}, and this sparktf reads up to "
+                    f"{VERSION}. Upgrade sparktf."
+                )
+            stated = facts.pop("checksum", None)
+            covered = [*(metadata[key] for key in ("uid", "paramMap", "defaultParamMap")), facts]
+            if stated not in (None, checksums.of_json(covered)):
+                raise ValueError("its checksum does not match")
+        with _reading(f"{path}/data"):
+            rows = self.sparkSession.read.parquet(dataframes.literal_path(f"{path}/data")).collect()
+            data = b"".join(row.bytes for row in sorted(rows, key=lambda row: row.start))
         if hashlib.sha256(data).hexdigest() != facts["sha256"]:
             raise DataError(f"{path}/data is incomplete or damaged. Restore it.")
         stage = self._kind._restore(facts, data)
         stage._resetUid(metadata["uid"])
-        DefaultParamsReader.getAndSetParams(stage, metadata)
+        with _reading(f"{path}/metadata"):
+            DefaultParamsReader.getAndSetParams(stage, metadata)
         return stage
+
+
+@contextlib.contextmanager
+def _reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Spark's readers, JSON's and our checks each raise their own
+        if isinstance(error, DataError) or re.search("does not exist|PATH_NOT_FOUND", str(error)):
+            raise
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise DataError(f"{path} is incomplete or damaged ({cause}). Restore it.") from error

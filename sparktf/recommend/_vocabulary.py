@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import json
 import uuid
-from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -18,20 +16,12 @@ from pyspark.sql import types as T
 from sparktf._checks import whole_number
 from sparktf._platform import arrow, dataframes, folders, paths, sessions, storage
 from sparktf.errors import DataError
-from sparktf.io._parquet import open_file, to_parquet_bytes, unreadable
+from sparktf.io._parquet import to_parquet_bytes
 from sparktf.io._schema import require_columns
+from sparktf.recommend import _stored
+from sparktf.recommend._stored import COLUMNS, INTEGERS, Facts
 
-VERSION = 1
-_MANIFEST = "sparktf-vocabulary.json"
-_COLUMNS = ["index", "value", "count"]
-_INTEGERS = ("tinyint", "smallint", "int", "bigint")
-
-
-@dataclass(frozen=True)
-class _Facts:
-    type: str  # Spark's name for it
-    size: int  # with the unknown id
-    unknown_count: int
+_Facts = Facts  # stored pickles name it here
 
 
 class Vocabulary:
@@ -40,7 +30,7 @@ class Vocabulary:
     Make one with `build_vocabulary` or `Vocabulary.load`. It can be used inside `train_fn`.
     """
 
-    def __init__(self, facts: _Facts, rows: DataFrame | str | pa.Table) -> None:
+    def __init__(self, facts: Facts, rows: DataFrame | str | pa.Table) -> None:
         self._facts = facts
         self._rows = rows  # in Spark, in Parquet files, or here
         self._collected = rows if isinstance(rows, pa.Table) else None
@@ -57,7 +47,7 @@ class Vocabulary:
     def _table(self) -> pa.Table:
         if self._collected is None:
             if isinstance(self._rows, str):
-                table = _read(self._rows)
+                table = _stored.read_ids(self._rows)
             else:
                 table = dataframes.to_table(self._rows)
             self._collected = table.sort_by("index").combine_chunks()
@@ -135,52 +125,13 @@ class Vocabulary:
             storage.write_bytes(f"{url}/ids/part-0.parquet", to_parquet_bytes(self._table()))
         else:
             self._frame(spark).write.parquet(f"{url}/ids")
-        manifest = json.dumps({"version": VERSION, **asdict(self._facts)})
-        storage.write_bytes(f"{url}/{_MANIFEST}", manifest.encode())
+        _stored.write_manifest(url, self._facts)
 
     @classmethod
     def load(cls, path: storage.PathLike) -> Vocabulary:
         """Open a folder that `save` wrote."""
         url = paths.to_read(path)
-        if not storage.exists(f"{url}/{_MANIFEST}"):
-            raise DataError(f"{url} has no {_MANIFEST}: it is no vocabulary, or was not finished.")
-        try:
-            found = json.loads(storage.read_bytes(f"{url}/{_MANIFEST}"))
-            version = int(found["version"])
-            if version <= VERSION:
-                facts = _Facts(found["type"], int(found["size"]), int(found["unknown_count"]))
-                if facts.type not in ("string", *_INTEGERS):
-                    raise ValueError(facts.type)
-        except (ValueError, KeyError, TypeError, OverflowError):
-            raise DataError(
-                f"{url}/{_MANIFEST} is damaged. Restore it, or build it again."
-            ) from None
-        if version > VERSION:
-            raise DataError(
-                f"{url} has format version {version}, and this sparktf reads up to {VERSION}. "
-                "Upgrade sparktf."
-            )
-        rows = sum(file.metadata.num_rows for file in _files(f"{url}/ids"))
-        if rows != facts.size - 1:
-            raise DataError(f"{url}/ids has {rows} of {facts.size - 1} ids. A file is missing.")
-        return cls(facts, f"{url}/ids")
-
-
-def _files(url: str) -> list[Any]:
-    opened = []
-    for name in storage.list_data_files(url):
-        try:
-            opened.append(open_file(f"{url}/{name}"))
-        except (OSError, pa.ArrowException) as error:
-            raise unreadable(f"{url}/{name}", error) from None
-    return opened
-
-
-def _read(url: str) -> pa.Table:
-    tables = [file.read(_COLUMNS) for file in _files(url)]
-    if not tables:
-        raise DataError(f"The vocabulary's files at {url} are gone. Build it again.")
-    return pa.concat_tables(tables)
+        return cls(_stored.read_manifest(url), f"{url}/ids")
 
 
 def _id_type(df: DataFrame, column: str) -> str:
@@ -189,7 +140,7 @@ def _id_type(df: DataFrame, column: str) -> str:
     kind = df.schema[column].dataType
     if isinstance(kind, (T.StringType, T.CharType, T.VarcharType)):
         return "string"
-    if kind.simpleString() not in _INTEGERS:
+    if kind.simpleString() not in INTEGERS:
         remedy = "Explode it first." if isinstance(kind, T.ArrayType) else "Cast it."
         raise DataError(
             f"Column {column!r} is {kind.simpleString()}, and ids are strings or integers. {remedy}"
@@ -226,7 +177,7 @@ def build_vocabulary(
     rows = frozen.withColumn("index", start + F.col("place") % (1 << 33) + 1)
     kept = known & (F.col("index") <= size)
     unknown = rows.where(~kept).agg(F.sum("count")).collect()[0][0]
-    return Vocabulary(_Facts(kind, size + 1, unknown or 0), rows.where(kept).select(_COLUMNS))
+    return Vocabulary(Facts(kind, size + 1, unknown or 0), rows.where(kept).select(COLUMNS))
 
 
 def _freeze(df: DataFrame) -> DataFrame:

@@ -1,7 +1,7 @@
 """Any process: Parquet files as a source of rows. The driver writes and surveys them."""
 
 from sparktf.io._parquet._cache import CODECS, ROW_GROUP_BYTES, write_cache
-from sparktf.io._parquet._source import ParquetSource, open_file, to_parquet_bytes, unreadable
+from sparktf.io._parquet._source import ParquetSource, open_file, reading, to_parquet_bytes
 from sparktf.io._parquet._source import _restore as _restore  # stored pickles name it here
 from sparktf.io._parquet._survey import survey
 
@@ -10,8 +10,8 @@ __all__ = [
     "ROW_GROUP_BYTES",
     "ParquetSource",
     "open_file",
+    "reading",
     "survey",
     "to_parquet_bytes",
-    "unreadable",
     "write_cache",
 ]

@@ -10,7 +10,7 @@ from pyspark.sql import functions as F
 from sparktf._platform import sessions, storage
 from sparktf._platform.folders import CACHE_REMEDY, new_folder, not_shared
 from sparktf.io._parquet._source import ParquetSource
-from sparktf.io._parquet._survey import survey
+from sparktf.io._parquet._survey import survey_cache
 
 # Small row groups let a worker read little beyond its own share.
 ROW_GROUP_BYTES = 2 << 20
@@ -40,7 +40,7 @@ def write_cache(
             # In small row groups, most dictionaries of scalars are built only to be thrown away.
             writer = writer.option("parquet.enable.dictionary", "array" in df.schema.simpleString())
             writer.option("compression", codec).parquet(f"{url}/data")
-        source = survey(f"{url}/data", spark)
+        source = survey_cache(f"{url}/data", spark)
         if counted is not None and counted.get["rows"] != source.rows:
             raise not_shared(url, CACHE_REMEDY)
         return url, source

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 
 from sparktf._platform import storage
 from sparktf.errors import DataError
+from sparktf.io._parquet._checksums import VerifiedFile
 from sparktf.io._reading import Piece, even_shares, plan_pieces
 from sparktf.io._schema import Profile
 
@@ -29,12 +31,13 @@ class File(NamedTuple):
     modified: int | None
     group_rows: tuple[int, ...] = ()
     partition: tuple[tuple[str, Any], ...] = ()
+    footer_crc: int | None = None
 
 
-def open_file(url: str, footer: pq.FileMetaData | None = None, **options: Any) -> pq.ParquetFile:
+def open_file(url: str, footer: pq.FileMetaData | None = None, **options: Any) -> VerifiedFile:
     filesystem, path = storage.resolve(url)
     # INT96 read as nanoseconds, the default, wraps around after the year 2262.
-    return pq.ParquetFile(
+    return VerifiedFile(
         filesystem.open_input_file(path),
         metadata=footer,
         coerce_int96_timestamp_unit="us",
@@ -48,8 +51,12 @@ def to_parquet_bytes(table: pa.Table) -> bytes:
     return bytes(sink.getvalue())
 
 
-def unreadable(url: str, error: BaseException) -> DataError:
-    return DataError(f"Cannot read {url} as Parquet: {str(error).strip()}")
+@contextlib.contextmanager
+def reading(url: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError, pa.ArrowException) as error:
+        raise DataError(f"Cannot read {url} as Parquet: {str(error).strip()}") from None
 
 
 @dataclass
@@ -60,19 +67,23 @@ class ParquetSource:
     schema: pa.Schema
     profile: Profile
     files: list[File]
+    ignore_case: bool = False  # whether a file may spell a column's name in another case
     rows: int = field(init=False)
     _group_rows: NDArray[np.int64] = field(init=False)
     _first_group: NDArray[np.int64] = field(init=False)
-    _footers: dict[str, pq.FileMetaData] = field(init=False, default_factory=dict)
+    _footers: dict[str, tuple[pq.FileMetaData, dict[str, str]]] = field(init=False)
+    _types: dict[str, pa.DataType] = field(init=False)
 
     def __post_init__(self) -> None:
         self._group_rows = np.array([n for f in self.files for n in f.group_rows], np.int64)
         self._first_group = np.cumsum([0, *(len(f.group_rows) for f in self.files)])
+        self._footers = {}
+        self._types = dict(zip(self.schema.names, self.schema.types, strict=True))
         self.rows = int(self._group_rows.sum())
 
     def __reduce__(self) -> tuple[Any, ...]:
         files = zlib.compress(pickle.dumps([tuple(file) for file in self.files]))
-        return _restore, (self.url, self.schema, self.profile, files)
+        return _restore, (self.url, self.schema, self.profile, files, self.ignore_case)
 
     def shares(self, workers: int) -> list[int]:
         return even_shares(self.rows, workers)
@@ -91,10 +102,8 @@ class ParquetSource:
 
     def _check_file(self, file: File) -> None:
         url = storage.join(self.url, file.name)
-        try:
+        with reading(url):
             found = storage.info(url)
-        except OSError as error:
-            raise unreadable(url, error) from None
         if not found.is_file:
             raise DataError(
                 f"{url} is missing: it was deleted, or this worker cannot read that folder.\n"
@@ -113,51 +122,64 @@ class ParquetSource:
         file, group = self._locate(piece)
         url = storage.join(self.url, file.name)
         try:
-            footer = self._footer(file, url)
-            if footer.row_group(group).total_byte_size > _STREAM_ABOVE_BYTES:
-                opened = open_file(url, footer, pre_buffer=False, buffer_size=1 << 18)
-            else:
-                opened = open_file(url, footer, pre_buffer=not storage.is_local(url))
-            at = 0
-            for batch in opened.iter_batches(rows, [group], list(columns), use_threads=False):
-                # Partition columns alone need nothing from the file but its number of rows.
-                start, stop = max(piece.start - at, 0), min(piece.stop - at, len(batch))
-                at += len(batch)
-                if stop > start:
-                    yield self._conform(batch.slice(start), stop - start, file, columns)
-                if at >= piece.stop:
-                    return
-            raise OSError(f"row group {group} ends after {at} of {piece.stop} rows")
-        except (OSError, pa.ArrowException) as error:
+            with reading(url):
+                footer, spellings = self._footer(file, url)
+                if footer.row_group(group).total_byte_size > _STREAM_ABOVE_BYTES:
+                    opened = open_file(url, footer, pre_buffer=False, buffer_size=1 << 18)
+                else:
+                    opened = open_file(url, footer, pre_buffer=not storage.is_local(url))
+                stored = {name: spellings.get(self._folded(name), name) for name in columns}
+                at = 0
+                for batch in opened.batches(rows, list(stored.values()), group):
+                    # Partition columns alone need nothing from the file but its number of rows.
+                    start, stop = max(piece.start - at, 0), min(piece.stop - at, len(batch))
+                    at += len(batch)
+                    if stop > start:
+                        yield self._conform(
+                            batch.slice(start, stop - start), stop - start, file, stored
+                        )
+                    if at >= piece.stop:
+                        return
+                raise OSError(f"row group {group} ends after {at} of {piece.stop} rows")
+        except DataError:
             self._check_file(file)
-            raise unreadable(url, error) from None
+            raise
 
-    def _footer(self, file: File, url: str) -> pq.FileMetaData:
-        footer = self._footers.get(file.name)
-        if footer is None:
+    def _folded(self, name: str) -> str:
+        return name.lower() if self.ignore_case else name
+
+    def _footer(self, file: File, url: str) -> tuple[pq.FileMetaData, dict[str, str]]:
+        """With the file's own spelling of each column."""
+        found = self._footers.get(file.name)
+        if found is None:
             self._check_file(file)
             if len(self._footers) >= _FOOTERS_KEPT:
                 self._footers.clear()
-            footer = self._footers[file.name] = open_file(url).metadata
-        return footer
+            opened = open_file(url)
+            if file.footer_crc not in (None, opened.footer_crc()):
+                raise OSError("its footer has changed since the converter was made")
+            spellings = {self._folded(name): name for name in opened.schema_arrow.names}
+            found = self._footers[file.name] = opened.metadata, spellings
+        return found
 
     def _conform(
-        self, batch: pa.RecordBatch, rows: int, file: File, columns: Sequence[str]
+        self, batch: pa.RecordBatch, rows: int, file: File, stored: Mapping[str, str]
     ) -> pa.Table:
-        stored, partition = set(batch.schema.names), dict(file.partition)
-        arrays = []
-        for name in columns:
-            kind = self.schema.field(name).type
+        found = dict(zip(batch.schema.names, batch.columns, strict=True))
+        partition, arrays = dict(file.partition), []
+        for name, spelling in stored.items():
+            kind, array = self._types[name], found.get(spelling)
             if name in partition:
                 arrays.append(pa.repeat(pa.scalar(partition[name], kind), rows))
-            elif name in stored and not pa.types.is_null(batch.column(name).type):
-                array = batch.column(name).slice(0, rows)
-                arrays.append(array if array.type == kind else array.cast(kind))
-            else:
+            elif array is None or pa.types.is_null(array.type):
                 arrays.append(pa.nulls(rows, kind))
-        return pa.Table.from_arrays(arrays, names=list(columns))
+            else:
+                arrays.append(array if array.type == kind else array.cast(kind))
+        return pa.Table.from_arrays(arrays, names=list(stored))
 
 
-def _restore(url: str, schema: pa.Schema, profile: Profile, files: bytes) -> ParquetSource:
+def _restore(
+    url: str, schema: pa.Schema, profile: Profile, files: bytes, ignore_case: bool = False
+) -> ParquetSource:
     unpacked = pickle.loads(zlib.decompress(files))
-    return ParquetSource(url, schema, profile, [File(*file) for file in unpacked])
+    return ParquetSource(url, schema, profile, [File(*file) for file in unpacked], ignore_case)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -14,7 +13,10 @@ from pyspark.sql import SparkSession
 
 from sparktf._platform import arrow, jobs, sessions, shipping, storage
 from sparktf.errors import DataError
-from sparktf.io._parquet import _partitions, _source
+from sparktf.io._folders import Listing, list_own_files, list_table
+from sparktf.io._parquet import _source
+from sparktf.io._parquet._merging import common_type
+from sparktf.io._parquet._read_rules import ReadRules
 from sparktf.io._parquet._source import File, ParquetSource
 from sparktf.io._schema import (
     FLOAT32_LIMIT,
@@ -31,82 +33,82 @@ _BYTES_PER_TASK = 256 << 20
 
 @dataclass
 class _Findings:
+    """Columns go by the spelling in the first file that has them."""
+
+    ignore_case: bool
     files: list[File] = field(default_factory=list)
     profile: Profile = field(default_factory=dict)
     types: dict[str, pa.DataType] = field(default_factory=dict)
     rows: dict[str, int] = field(default_factory=dict)  # of the files that have the column
+    spellings: dict[str, str] = field(default_factory=dict)
+
+    def spelled(self, name: str) -> str:
+        return self.spellings.setdefault(name.lower(), name) if self.ignore_case else name
 
     def add(self, other: _Findings) -> _Findings:
-        for name, kind in other.types.items():
-            self.types[name] = _common_type(name, self.types.get(name, kind), kind, other.files[0])
-            self.rows[name] = self.rows.get(name, 0) + other.rows[name]
+        names = {name: self.spelled(name) for name in other.types}
+        for given, name in names.items():
+            kind = other.types[given]
+            known = self.types.get(name, kind)
+            self.types[name] = common_type(name, known, kind, other.files[0].name, self.ignore_case)
+            self.rows[name] = self.rows.get(name, 0) + other.rows[given]
         self.files += other.files
-        merge_facts(self.profile, other.profile.items())
+        facts = (((names[path[0]], *path[1:]), seen) for path, seen in other.profile.items())
+        merge_facts(self.profile, facts)
         return self
 
 
-def _common_type(name: str, one: pa.DataType, other: pa.DataType, file: File) -> pa.DataType:
-    if one == other:
-        return one
-    one, other = arrow.plain_type(one), arrow.plain_type(other)
-    try:
-        # An integer widened to a float could lose digits.
-        floats = {bool(re.search("float|double", str(kind))) for kind in (one, other)}
-        if len(floats) > 1 and "null" not in f"{one}{other}".replace("not null", ""):
-            raise pa.ArrowTypeError
-        schemas = [pa.schema([(name, kind)]) for kind in (one, other)]
-        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    except pa.ArrowException:
-        raise DataError(
-            f"Column {name!r} is {other} in {file.name} and {one} in other files. "
-            "Read them with Spark, cast the column, and pass the DataFrame."
-        ) from None
-
-
 def survey(url: str, spark: SparkSession | None) -> ParquetSource:
-    listed = storage.list_data_files(url)
-    files = [File(name, found.size, found.mtime_ns) for name, found in listed.items()]
+    """The user's files, as Spark would read them."""
+    rules = ReadRules.of(spark)
+    return _survey(list_table(url, spark, rules.ignore_case), url, spark, rules)
+
+
+def survey_cache(url: str, spark: SparkSession) -> ParquetSource:
+    return _survey(list_own_files(url), url, spark, ReadRules())
+
+
+def _survey(
+    listing: Listing, given: str, spark: SparkSession | None, rules: ReadRules
+) -> ParquetSource:
+    files = [File(name, found.size, found.mtime_ns) for name, found in listing.files.items()]
     if not files:
-        raise DataError(f"There are no Parquet files at {url}.")
+        raise DataError(f"There are no Parquet files at {given}.")
     size = sum(file.size for file in files)
+    work = functools.partial(_survey_files, listing.url, rules)
     if spark is None or sessions.on_one_host(spark) or size < _ON_DRIVER_BYTES:
-        found = _survey_files(url, files)
+        found = work(files)
     else:
-        found = _survey_on_executors(spark, url, files, size)
+        tasks = min(len(files), 1 + size // _BYTES_PER_TASK, 2000)
+        edges = [len(files) * task // tasks for task in range(tasks + 1)]
+        shipping.prepare(spark)
+        parts = jobs.run_tasks(spark, lambda at: work(files[edges[at] : edges[at + 1]]), tasks)
+        found = functools.reduce(_Findings.add, parts)
     total = sum(sum(file.group_rows) for file in found.files)
     absent = [name for name, rows in found.rows.items() if rows < total]
     merge_facts(found.profile, (((name,), ValueFacts(nulls=True)) for name in absent))
-    _add_partitions(found)
-    return ParquetSource(url, pa.schema(found.types), found.profile, found.files)
+    _add_partitions(found, listing.partitions)
+    schema = pa.schema(found.types)
+    return ParquetSource(listing.url, schema, found.profile, found.files, found.ignore_case)
 
 
-def _survey_on_executors(spark: SparkSession, url: str, files: list[File], size: int) -> _Findings:
-    tasks = min(len(files), 1 + size // _BYTES_PER_TASK, 2000)
-
-    def work(task: int) -> _Findings:
-        return _survey_files(
-            url, files[len(files) * task // tasks : len(files) * (task + 1) // tasks]
-        )
-
-    shipping.prepare(spark)
-    return functools.reduce(_Findings.add, jobs.run_tasks(spark, work, tasks))
-
-
-def _survey_files(url: str, files: Sequence[File]) -> _Findings:
+def _survey_files(url: str, rules: ReadRules, files: Sequence[File]) -> _Findings:
     with ThreadPoolExecutor(4 if storage.is_local(url) else 16) as pool:
-        parts = pool.map(functools.partial(_survey_file, url), files)
-        return functools.reduce(_Findings.add, parts, _Findings())
+        parts = pool.map(functools.partial(_survey_file, url, rules), files)
+        return functools.reduce(_Findings.add, parts, _Findings(rules.ignore_case))
 
 
-def _survey_file(root: str, file: File) -> _Findings:
+def _survey_file(root: str, rules: ReadRules, file: File) -> _Findings:
     url = storage.join(root, file.name)
-    try:
+    with _source.reading(url):
         opened = _source.open_file(url, pre_buffer=False, buffer_size=1 << 18)
         footer, schema = opened.metadata, opened.schema_arrow
-        require_columns(schema.names, schema.names)
+        _require_distinct(schema.names, url, rules.ignore_case)
         groups = [footer.row_group(i) for i in range(footer.num_row_groups)]
+        rows = tuple(group.num_rows for group in groups)
         found = _Findings(
-            [file._replace(group_rows=tuple(group.num_rows for group in groups))],
+            rules.ignore_case,
+            [file._replace(group_rows=rows, footer_crc=opened.footer_crc())],
             types=dict(zip(schema.names, schema.types, strict=True)),
             rows=dict.fromkeys(schema.names, footer.num_rows),
         )
@@ -121,13 +123,24 @@ def _survey_file(root: str, file: File) -> _Findings:
                 found.profile[(name,)] = seen
         if undecided and footer.num_rows:
             values = sum(group.column(i).num_values for group in groups for i in range(len(leaves)))
-            rows = max(1, min(1 << 16, (1 << 20) * footer.num_rows // values))
-            for batch in opened.iter_batches(rows, columns=undecided, use_threads=False):
+            count = max(1, min(1 << 16, (1 << 20) * footer.num_rows // values))
+            for batch in opened.batches(count, undecided):
                 for name in undecided:
                     merge_facts(found.profile, observe_values(batch.column(name), (name,)))
+        for name, problem in rules.changed_columns(opened):
+            merge_facts(found.profile, [((name,), ValueFacts(problem=f"{problem} in {url}"))])
         return found
-    except (OSError, pa.ArrowException) as error:
-        raise _source.unreadable(url, error) from None
+
+
+def _require_distinct(names: Sequence[str], url: str, ignore_case: bool) -> None:
+    require_columns(names, names)
+    first: dict[str, str] = {}
+    for name in names if ignore_case else ():
+        if first.setdefault(name.lower(), name) != name:
+            raise DataError(
+                f"{url} has the columns {first[name.lower()]!r} and {name!r}, which Spark takes "
+                "for one. Set spark.sql.caseSensitive to true, or rename one."
+            )
 
 
 def _from_statistics(
@@ -146,10 +159,11 @@ def _from_statistics(
     return ValueFacts(nulls, size=size if arrow.is_bytes(kind) else 0)
 
 
-def _add_partitions(found: _Findings) -> None:
-    """Turn `key=value` folders into columns."""
+def _add_partitions(found: _Findings, partitions: Mapping[str, pa.Array]) -> None:
+    """Turn `key=value` folders into columns. They come before a stored column of that name."""
     columns = {}
-    for key, values in _partitions.columns([file.name for file in found.files]).items():
+    for key, values in partitions.items():
+        key = found.spelled(key)
         found.types[key] = values.type
         found.profile[(key,)] = ValueFacts(nulls=values.null_count > 0)
         columns[key] = values.to_pylist()

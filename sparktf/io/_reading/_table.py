@@ -14,7 +14,7 @@ from sparktf.errors import DataError
 from sparktf.io._reading import _sharding
 from sparktf.io._reading._reader import WINDOW_BYTES, BlockReader
 from sparktf.io._reading._source import Source
-from sparktf.io._schema import ITEM, Leaf, ValueFacts, is_row, plan_leaves, require_columns
+from sparktf.io._schema import ITEM, Leaf, ValueFacts, is_row, plan_columns, require_columns
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -149,11 +149,10 @@ class Table:
                 f"The data set is empty: the columns {list(names)} have no rows. "
                 "Check the filters and joins that made the DataFrame."
             )
-        leaves = []
-        for name in names:
-            kind = source.schema.field(name).type
-            found = plan_leaves(name, kind, source.profile, self._dtype, fill.get(name))
-            if name in ragged:
+        leaves, kept_ragged = [], set(ragged)
+        types = {name: source.schema.field(name).type for name in names}
+        for name, found in plan_columns(types, source.profile, self._dtype, fill).items():
+            if name in kept_ragged:
                 if not any(leaf.dims for leaf in found):
                     raise DataError(f"Column {name!r} is not an array, so it cannot be ragged.")
                 found = [replace(leaf, dims=(None,) * len(leaf.dims)) for leaf in found]

@@ -64,15 +64,16 @@ class Flat:
 
 
 def require_columns(wanted: Iterable[str], present: Sequence[str]) -> None:
+    uses = Counter(present)
     for name in wanted:
         if not isinstance(name, str):
             raise TypeError(f"A column is given by its name, not as {name!r}.")
-        if name not in present:
+        if not uses[name]:
             close = difflib.get_close_matches(name, present, 1)
             hint = f" Did you mean {close[0]!r}?" if close else ""
             shown = ", ".join(map(repr, present[:30])) + (", ..." if len(present) > 30 else "")
             raise DataError(f"There is no column {name!r}.{hint} The columns are {shown}.")
-        if present.count(name) > 1:
+        if uses[name] > 1:
             raise DataError(f"Two columns are named {name!r}. Rename or drop one.")
 
 
@@ -126,12 +127,26 @@ def plan_leaves(
     name: str, kind: pa.DataType, profile: Profile, floats: str | None, fill: Any = None
 ) -> list[Leaf]:
     """The tensors of a column. Raises now whatever the profile shows that reading would raise."""
+    return plan_columns({name: kind}, profile, floats, {name: fill})[name]
+
+
+def plan_columns(
+    types: Mapping[str, pa.DataType], profile: Profile, floats: str | None, fill: Mapping[str, Any]
+) -> dict[str, list[Leaf]]:
+    """The tensors of each column. One error names all columns with nulls that lack a fill."""
+    profile = dict(profile)
+    nulls: dict[str, FieldPath] = {}
 
     def walk(kind: pa.DataType, leaf: Leaf, fill: Any) -> Iterator[Leaf]:
+        name = leaf.path[0]
         kind, seen = arrow.plain_type(kind), profile.get(leaf.path, ValueFacts())
+        if seen.problem:
+            raise DataError(
+                f"Column {name!r} has {seen.problem}. Read it with Spark and pass the DataFrame."
+            )
         if seen.nulls and fill is None:
-            raise _has_nulls(leaf.path)
-        if arrow.is_sequence(kind):
+            nulls.setdefault(name, leaf.path)
+        elif arrow.is_sequence(kind):
             if seen.nulls and is_row(fill):
                 seen = seen.merge(ValueFacts(False, len(fill), len(fill)))
             fixed = seen.shortest == seen.longest and not pa.types.is_map(kind)
@@ -154,8 +169,13 @@ def plan_leaves(
                 _fill_value(fill, kind, dtype, name)
             yield replace(leaf, dtype=dtype)
 
-    profile = {path: seen for path, seen in profile.items() if path[0] == name}
-    return list(walk(kind, Leaf((name,), (name,), ""), fill))
+    leaves = {
+        name: list(walk(kind, Leaf((name,), (name,), ""), fill.get(name)))
+        for name, kind in types.items()
+    }
+    if nulls:
+        raise _has_nulls(*nulls.values())
+    return leaves
 
 
 def require_fill(name: str, kind: pa.DataType, fill: Any) -> None:
@@ -264,11 +284,24 @@ def _bad_fill(fill: Any, kind: pa.DataType, name: str) -> DataError:
     return DataError(f"fill={{{name!r}: {fill!r}}} does not fit values of the type {kind}.")
 
 
-def _has_nulls(path: FieldPath) -> DataError:
-    inside = "".join(step if step == ITEM else f".{step}" for step in path[1:])
-    return DataError(
-        f"Column {path[0]!r} has nulls{f' at {path[0]}{inside}' if inside else ''}, and a tensor "
-        f"cannot. Pass fill={{{path[0]!r}: value}}, or drop those rows in Spark."
+def _has_nulls(*paths: FieldPath) -> DataError:
+    return DataError(nulls_message(paths))
+
+
+def nulls_message(paths: Sequence[FieldPath]) -> str:
+    places = [
+        path[0] + "".join(step if step == ITEM else f".{step}" for step in path[1:])
+        for path in paths
+        if len(path) > 1
+    ]
+    names = [repr(path[0]) for path in paths]
+    subject = (
+        f"Column {names[0]} has" if len(names) == 1 else f"The columns {', '.join(names)} have"
+    )
+    fill = ", ".join([f"{name}: value" for name in names[:3]] + ["..."] * (len(names) > 3))
+    return (
+        f"{subject} nulls{' at ' + ', '.join(places) if places else ''}, and a tensor cannot. "
+        f"Pass fill={{{fill}}}, or drop those rows in Spark."
     )
 
 

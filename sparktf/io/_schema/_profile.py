@@ -25,6 +25,7 @@ class ValueFacts(NamedTuple):
     longest: int | None = None
     beyond_float32: bool = False
     size: int = 0  # items of a sequence, or bytes of a string, in all
+    problem: str = ""  # why the column cannot be read as Spark would read it
 
     def merge(self, other: ValueFacts) -> ValueFacts:
         return ValueFacts(
@@ -33,6 +34,7 @@ class ValueFacts(NamedTuple):
             max((n for n in (self.longest, other.longest) if n is not None), default=None),
             self.beyond_float32 or other.beyond_float32,
             self.size + other.size,
+            self.problem or other.problem,
         )
 
 

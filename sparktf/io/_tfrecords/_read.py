@@ -29,56 +29,79 @@ from sparktf._platform import (
     storage,
 )
 from sparktf.errors import DataError
+from sparktf.io._folders import list_table
 from sparktf.io._tfrecords import _encoding
 
 _BATCH_BYTES = 4 << 20
 
 
 def read_tfrecords(path: storage.PathLike, schema: T.StructType | str | None = None) -> DataFrame:
-    """Read a TFRecord file, a folder of them, or a pattern such as `train-*`; gzip too.
+    """Read a TFRecord file, a folder of them, or a pattern such as `*/train-*`; GZIP and ZLIB too.
 
+    The files are chosen as Spark chooses them, and `key=value` folders become columns.
     Without `schema` every record is read once to infer it: a feature that always has one value
     is a scalar column, and bytes that are always UTF-8 are strings. A missing feature is null.
     """
     spark = sessions.session()
     url = paths.to_read(path, spark)
-    folder, _, pattern = url.rpartition("/")
-    if re.search(r"[*?\[]", pattern) and not storage.exists(url):
-        names = storage.matching(folder, pattern)
-    else:
-        folder, names = url, list(storage.list_data_files(url))
-    files = [storage.join(folder, name) for name in names]
+    fold = str if sessions.flag(spark, "spark.sql.caseSensitive") else str.lower
+    listing = list_table(url, spark, ignore_case=fold is str.lower)
+    files = [storage.join(listing.url, name) for name in listing.files]
     if not files:
         raise DataError(f"There are no TFRecord files at {url}.")
     shipping.prepare(spark)
     tasks = min(len(files), 2000)
 
-    def share(task: int) -> list[str]:
-        return files[len(files) * task // tasks : len(files) * (task + 1) // tasks]
+    def share(task: int) -> slice:
+        return slice(len(files) * task // tasks, len(files) * (task + 1) // tasks)
 
     if schema is None:
         found: dict[str, _Feature] = {}
-        for part in jobs.run_tasks(spark, lambda task: _infer(share(task)), tasks):
+        for part in jobs.run_tasks(spark, lambda task: _infer(files[share(task)]), tasks):
             _merge(found, part.items())
         if not found:
             raise DataError(f"{url} has no features to infer a schema from. Pass schema=.")
-        schema = T.StructType([T.StructField(n, found[n].spark_type()) for n in sorted(found)])
+        types = {name: found[name].spark_type() for name in sorted(found)}
+        spellings = {fold(name): name for name in types}
+        for key, values in listing.partitions.items():
+            types[spellings.get(fold(key), key)] = from_arrow_type(values.type)
+        schema = T.StructType([T.StructField(name, kind) for name, kind in types.items()])
     elif isinstance(schema, str):
         schema = spark.createDataFrame([], schema).schema
     wanted = dataframes.arrow_schema(schema)
     for field in wanted:
         _encoding.leaf_of(field.name, field.type)
 
-    settings = hadoop.current
+    settings, keys = hadoop.current, {fold(key): key for key in listing.partition_texts}
+    partitions = {
+        field.name: _partition_as(field, listing.partition_texts[keys[fold(field.name)]])
+        for field in wanted
+        if fold(field.name) in keys
+    }
 
     def read(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         hadoop.adopt(settings)
         for task in (task for batch in batches for task in batch.column(0).to_pylist()):
-            for rows, columns in _batches(share(task)):
-                arrays = [_conform(columns.get(f.name), f.type, f.name, rows) for f in wanted]
-                yield pa.RecordBatch.from_arrays(arrays, names=wanted.names)
+            for at in range(len(files))[share(task)]:
+                for rows, columns in _batches([files[at]]):
+                    arrays = [
+                        pa.repeat(partitions[f.name][at], rows)
+                        if f.name in partitions
+                        else _conform(columns.get(f.name), f.type, f.name, rows)
+                        for f in wanted
+                    ]
+                    yield pa.RecordBatch.from_arrays(arrays, names=wanted.names)
 
     return spark.range(0, tasks, 1, tasks).mapInArrow(read, schema)
+
+
+def _partition_as(field: pa.Field, values: pa.Array) -> pa.Array:
+    try:
+        return values.cast(field.type)
+    except pa.ArrowException as error:
+        raise DataError(
+            f"The folders {field.name}=... do not fit {field.type}: {error}. Declare a string."
+        ) from None
 
 
 def _batches(files: Sequence[str]) -> Iterator[tuple[int, dict[str, pa.Array]]]:
@@ -90,7 +113,7 @@ def _batches(files: Sequence[str]) -> Iterator[tuple[int, dict[str, pa.Array]]]:
     for url in files:
         try:
             with _local_file(url) as path:
-                records = tf.data.TFRecordDataset(path, "GZIP" if _is_gzip(path) else "")
+                records = tf.data.TFRecordDataset(path, _compression(path))
                 size = max((len(record.numpy()) for record in records.take(16)), default=1)
                 for batch in records.batch(max(1, min(4096, _BATCH_BYTES // (size or 1)))):
                     yield len(batch), _decoding.decode(batch)
@@ -113,11 +136,17 @@ def _local_file(url: str) -> Iterator[str]:
         yield local.name
 
 
-def _is_gzip(path: str) -> bool:
-    with open(path, "rb") as file, contextlib.suppress(zlib.error):
-        zlib.decompressobj(31).decompress(file.read(4096), 1 << 16)
-        return os.path.getsize(path) > 12
-    return False
+def _compression(path: str) -> str:
+    """A plain file starts with a record's length, in eight bytes, which the file can hold."""
+    with open(path, "rb") as file:
+        start = file.read(4096)
+    if len(start) >= 12 and int.from_bytes(start[:8], "little") <= os.path.getsize(path):
+        return ""
+    for name, window_bits in (("GZIP", 31), ("ZLIB", 15)):
+        with contextlib.suppress(zlib.error):
+            zlib.decompressobj(window_bits).decompress(start, 1 << 16)
+            return name
+    return ""
 
 
 @dataclass(frozen=True)

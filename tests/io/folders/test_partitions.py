@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sparktf import DataError
-from sparktf.io._parquet import _partitions
+from sparktf.io._folders import _partitions
 
 texts = st.text(st.characters(codec="utf-8"), max_size=8)
 

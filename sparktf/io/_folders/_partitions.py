@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 from urllib.parse import unquote
@@ -14,12 +15,20 @@ import pyarrow.dataset as ds
 from sparktf.errors import DataError
 
 
-def columns(names: Sequence[str]) -> dict[str, pa.Array]:
-    """Each key's value for each of these files, by their paths below the table's folder."""
-    parse = functools.cache(_parse)
+def columns(names: Sequence[str], ignore_case: bool = True) -> dict[str, pa.Array]:
+    """Each key's value as text, for each file, by their paths below the table's folder."""
+    spellings: dict[str, str] = {}
+
+    @functools.cache
+    def parse(folder: str) -> tuple[str, str | None]:
+        key, value = _parse(folder)
+        return spellings.setdefault(key.lower() if ignore_case else key, key), value
+
     found = [dict(parse(part) for part in name.split("/")[:-1] if "=" in part) for name in names]
-    keys = dict.fromkeys(key for values in found for key in values)
-    return {key: _typed([values.get(key) for values in found]) for key in keys}
+    return {
+        key: pa.array([values.get(key) for values in found], pa.string())
+        for key in spellings.values()
+    }
 
 
 def _parse(folder: str) -> tuple[str, str | None]:
@@ -35,12 +44,19 @@ def _parse(folder: str) -> tuple[str, str | None]:
         ) from None
 
 
-def _typed(texts: list[str | None]) -> pa.Array:
+def _finite(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ValueError(text)  # to Spark, "nan" and "inf" are text
+    return value
+
+
+def typed(column: pa.Array) -> pa.Array:
     """Folder names as integers, doubles or dates where that loses nothing ("007" stays text)."""
+    texts = column.to_pylist()
     attempts: list[tuple[Any, pa.DataType]] = [
         (int, pa.int32()),
         (int, pa.int64()),
-        (float, pa.float64()),
+        (_finite, pa.float64()),
         (datetime.date.fromisoformat, pa.date32()),
     ]
     for parse, kind in attempts:
@@ -53,4 +69,4 @@ def _typed(texts: list[str | None]) -> pa.Array:
                 return pa.array(values, kind)
         except (ValueError, OverflowError):
             continue
-    return pa.array(texts, pa.string())
+    return column
