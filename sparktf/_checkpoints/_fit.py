@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
+import tensorflow as tf
 from numpy.typing import NDArray
 
 from sparktf import _context
@@ -36,9 +37,21 @@ class Resumable(Protocol):
     #: The number and kind of workers. Others would read the rest of an epoch in another order.
     layout: str
 
+    def variables(self) -> list[tf.Variable]:
+        """All that a step reads or writes."""
+
     def position(self) -> dict[str, Any]: ...
 
     def seek(self, position: dict[str, Any]) -> None: ...
+
+
+@dataclass(frozen=True)
+class Training:
+    """What a call of `fit` was asked to train."""
+
+    facts: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # a subject and its value
+    orders: Sequence[int] = ()  # digests of the order in which the rows are read
+    epochs: int = 0
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,7 @@ class CheckpointOptions:
     every: int | None  # steps
     run: str
     fit: int = 0  # counts the calls of `fit` in a run
+    training: Training = Training()
 
 
 class Checkpoints:
@@ -58,24 +72,38 @@ class Checkpoints:
         steps: Resumable,
         callbacks: Sequence[object],
     ) -> None:
-        self._url, self._every, self._run, self._fit = astuple(options)
+        self._url, self._every, self._run = options.url, options.every, options.run
+        self._fit, self._training = options.fit, options.training
         self._keras, self._model, self._steps, self._callbacks = keras, model, steps, callbacks
         self._identity = [*describe(keras, model), f"optimizer {type(model.optimizer).__name__}"]
         self._final: Mapping[str, NDArray[Any]] | None = None
 
     def resume(self, fresh: Progress) -> Progress:
-        for entry in reversed([e for e in _files.entries(self._url) if e.fit == self._fit]):
+        entries = _files.entries(self._url)
+        for entry in reversed([e for e in entries if e.fit == self._fit]):
             try:
                 facts, arrays = _files.read(self._url, entry)
             except _files.Unreadable as error:
                 self._say(f"{error}, so the checkpoint before it is used.")
                 continue
-            where = f"{self._url}/{entry.name}"
+            where, progress = f"{self._url}/{entry.name}", Progress(**facts["progress"])
             require_same(facts["model"], self._identity, where, "Pass a new checkpoint_dir.")
-            if entry.point == _files.Point.BATCH and facts["workers"] != self._steps.layout:
+            self._require_same_training(facts.get("training", {}), progress, where)
+            orders = list(self._training.orders)
+            is_same_order = facts["workers"] == self._steps.layout and (
+                len(saved := facts.get("orders", ())) != len(orders) or saved == orders
+            )
+            if entry.point == _files.Point.BATCH and not is_same_order:
                 continue
+            if (
+                progress.finished
+                and not progress.stopped
+                and progress.epoch < self._training.epochs
+            ):
+                if entries[-1].fit > self._fit:
+                    raise _other_run(where, [("epochs", progress.epoch, self._training.epochs)])
+                continue  # to its last epoch, from before callbacks and the optimizer wound it up
             self._load(facts, arrays)
-            progress = Progress(**facts["progress"])
             self._say(
                 f"Resuming from {where}, after {progress.epoch} epochs and {progress.step} steps."
             )
@@ -83,6 +111,32 @@ class Checkpoints:
                 progress.stopped, self._final = True, arrays
             return progress
         return fresh
+
+    def _require_same_training(
+        self, saved: Mapping[str, str], progress: Progress, where: str
+    ) -> None:
+        """Only what both know: release 0.1.0 recorded nothing, and Keras gains settings."""
+        differences = [
+            (subject, saved[key], value)
+            for key, (subject, value) in self._training.facts.items()
+            if saved.get(key, value) != value
+        ]
+        if (begun := progress.epoch + bool(progress.step_in_epoch)) > self._training.epochs:
+            differences.append(("epochs", f"at least {begun}", str(self._training.epochs)))
+        if differences:
+            raise _other_run(where, differences)
+
+    def _step_variables(self) -> list[tf.Variable]:
+        """Those that Keras does not count to the model, such as a GAN's optimizers'."""
+        keras, model = self._keras, self._model
+        known = [*keras.weights(model), *keras.other_state(model), *keras.metric_state(model)]
+        found = self._steps.variables()
+        if model.run_eagerly:  # there is no trace to look at
+            held = [one.variables for one in keras.optimizers(model)]
+            found = [
+                keras.variable(v) for some in held for v in (some() if callable(some) else some)
+            ]
+        return _variables.besides(found, known)
 
     def _load(self, facts: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> None:
         keras, model = self._keras, self._model
@@ -94,6 +148,12 @@ class Checkpoints:
         require_same(saved, shapes, self._url, "Pass a new checkpoint_dir.")
         restore(keras.weights(model), arrays, "weights")
         restore(others, arrays, "other")
+        if "training" in facts:
+            touched = self._step_variables()
+            saved = [f"a variable {a.shape}" for n, a in arrays.items() if n.startswith("step/")]
+            shapes = [f"a variable {tuple(v.shape)}" for v in touched]
+            require_same(saved, shapes, self._url, "Pass a new checkpoint_dir.")
+            restore(touched, arrays, "step")
         if "metrics/0" in arrays:
             restore(keras.metric_state(model), arrays, "metrics")
         refresh(keras, model)
@@ -119,6 +179,10 @@ class Checkpoints:
         if progress.step_in_epoch:
             for at, variable in enumerate(_variables.numeric_variables(keras.metric_state(model))):
                 arrays[f"metrics/{at}"] = np.asarray(variable.numpy())  # sums over all ranks
+        for at, variable in enumerate(self._step_variables()):
+            is_summed = variable.synchronization == tf.VariableSynchronization.ON_READ
+            value = variable.numpy() if is_summed else _variables.read_variable(variable)
+            arrays[f"step/{at}"] = np.asarray(value)
         if not _context.context().is_chief:
             return
         for group, variables in (
@@ -142,6 +206,8 @@ class Checkpoints:
             "run": self._run,
             "model": self._identity,
             "workers": self._steps.layout,
+            "training": {key: value for key, (_, value) in self._training.facts.items()},
+            "orders": self._training.orders,
             "progress": asdict(progress),
             "position": self._steps.position(),
             "history": model.history.history,
@@ -175,3 +241,12 @@ class Checkpoints:
     def _say(self, text: str) -> None:
         if _context.context().is_chief:
             print(f"sparktf: {text}", file=sys.stderr)
+
+
+def _other_run(where: str, differences: Sequence[tuple[str, object, object]]) -> SparkTFError:
+    lines = [f"  {subject} was {old}, and is now {new}" for subject, old, new in differences]
+    lines[5:] = [f"  and {len(lines) - 5} more"] * (len(lines) > 5)
+    return SparkTFError(
+        "\n".join([f"{where} is the checkpoint of another training:", *lines])
+        + "\nTo resume, train what it trained. To start anew, pass a new checkpoint_dir."
+    )

@@ -17,6 +17,19 @@ def numeric_variables(variables: Sequence[tf.Variable]) -> list[Any]:
     return [variable for variable in variables if variable.dtype != tf.string]
 
 
+def handles_of(variable: tf.Variable) -> list[tf.Tensor]:
+    """A mirrored variable has one for each device, and a partitioned one for each part."""
+    parts = getattr(variable, "values", None) or getattr(variable, "variables", None) or [variable]
+    return [part.handle for part in parts]
+
+
+def besides(variables: Sequence[tf.Variable], known: Sequence[tf.Variable]) -> list[tf.Variable]:
+    """Each once."""
+    seen = {id(handle) for variable in known for handle in handles_of(variable)}
+    found = {id(handles_of(variable)[0]): variable for variable in numeric_variables(variables)}
+    return [variable for handle, variable in found.items() if handle not in seen]
+
+
 def read_variable(variable: tf.Variable) -> NDArray[Any]:
     with reading_locally():
         value = np.asarray(variable.numpy())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -103,6 +103,15 @@ class KerasFlavour(abc.ABC):
 
     def layers(self, model: Model) -> list[Layer]:
         return list(model._flatten_layers())
+
+    def optimizers(self, model: Model) -> list[Any]:
+        """The compiled one, and those that the model keeps as attributes, as a GAN does."""
+        held = [*tf.nest.flatten(model.optimizer), *vars(model).values()]
+        found = [one for one in held if hasattr(type(one), "apply_gradients")]
+        return list({id(optimizer): optimizer for optimizer in found}.values())
+
+    def compile_arguments(self, model: Model) -> Mapping[str, Any]:
+        return dict(getattr(getattr(model, "_compile_config", None), "config", {}))
 
     def _whole(self, weights: Iterable[tf.Variable]) -> list[tf.Variable]:
         """Each variable once. A table that is partitioned over servers counts as one."""

@@ -68,6 +68,11 @@ class Patch(enum.Enum):
         "data",
         "Each worker would learn from its own share alone.",
     )
+    ADAPT_FEATURES = Replacement(
+        _both("utils.FeatureSpace.adapt"),
+        "dataset",
+        "The same holds for it, and it need not call its layers' adapt.",
+    )
     # A function of a module is patched where it is defined too. A pickle names it there, and
     # `import tensorflow.saved_model` makes a second module, which takes it from there.
     SAVE = Replacement(

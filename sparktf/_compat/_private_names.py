@@ -104,7 +104,7 @@ PRIVATE_NAMES = (
     PrivateNames("tensorflow:lookup.StaticHashTable", "_default_value", _COPYING, True),
     PrivateNames(
         "tensorflow:data.Dataset",
-        "_inputs _variant_tensor _as_serialized_graph",
+        "_inputs _functions _variant_tensor _as_serialized_graph",
         "What a pipeline was built from, and its graph for another process.",
     ),
     PrivateNames(
@@ -114,6 +114,20 @@ PRIVATE_NAMES = (
     ),
     PrivateNames(
         f"{_PYTHON}.data.ops.shard_op", "_ShardDataset", "shard() means rows of a worker's own."
+    ),
+    PrivateNames(f"{_PYTHON}.data.ops.take_op:_TakeDataset", "_count", "How many it counts."),
+    PrivateNames(f"{_PYTHON}.data.ops.repeat_op", "_RepeatDataset", "Then it counts steps."),
+    PrivateNames(f"{_PYTHON}.data.ops.shard_op:_ShardDataset", "_num_shards _index", "Which part."),
+    PrivateNames(
+        f"{_PYTHON}.data.ops.from_tensor_slices_op",
+        "_TensorSliceDataset",
+        "A checkpoint records the data that it was trained on.",
+    ),
+    PrivateNames(
+        f"{_PYTHON}.data.ops.from_tensor_slices_op:_TensorSliceDataset", "_tensors", "That data."
+    ),
+    PrivateNames(
+        f"{_PYTHON}.data.ops.iterator_ops", "OwnedIterator", "Our errors leave a dataset unwrapped."
     ),
     PrivateNames(
         f"{_PYTHON}.data.ops.iterator_ops:OwnedIterator",

@@ -21,6 +21,7 @@ Logs: TypeAlias = dict[str, Any]
 
 
 class Layer(Protocol):
+    name: str
     built: bool
     trainable: bool
 

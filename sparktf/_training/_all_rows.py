@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,8 +23,9 @@ from sparktf._compat import (
     is_distributed,
     outside_strategy,
 )
+from sparktf._platform import storage
 from sparktf._training.strategy import Workers, all_workers, any_size, group_of, rows_of, take_rows
-from sparktf.io._reading import converter_datasets, is_share
+from sparktf.io._reading import converter_datasets, is_share, require_no_row_counting
 
 _BATCHES_A_ROUND = 64
 
@@ -40,10 +43,12 @@ def predict(stock: Stock, model: Model, /, *args: object, **kwargs: object) -> o
     if not is_share(x):
         with outside_strategy():
             return stock(*call.args, **call.kwargs)
+    require_no_row_counting(x)
     workers = group_of(strategy).workers
-    shares = [origin.epochs for origin in converter_datasets(x)]
     has_rows = any(
-        share is None or any(batches.size for batches in share.schedule) for share in shares
+        origin.epochs is None
+        or any(batches.size for share in origin.epochs.shares for batches in share.schedule)
+        for origin in converter_datasets(x)
     )
     if has_rows and call.arguments["steps"] is None:  # with no batch at all, Keras would raise
         call.arguments["x"] = _without_empty_batches(x)
@@ -62,6 +67,18 @@ def adapt(stock: Stock, layer: Layer, /, *args: object, **kwargs: object) -> obj
             data, call.arguments["steps"] = data.take(call.arguments["steps"]), None
         call.arguments["data"] = _everyones_batches(all_workers(), data)
     return stock(*call.args, **call.kwargs)
+
+
+def adapt_features(stock: Stock, space: Layer, /, *args: object, **kwargs: object) -> object:
+    """A FeatureSpace reads its data several times, and not always to the end."""
+    call = bound_arguments(stock, space, *args, **kwargs)
+    if not is_share(call.arguments["dataset"]):
+        return stock(*call.args, **call.kwargs)
+    with tempfile.TemporaryDirectory(dir=storage.local_folder()) as folder:
+        rows = _everyones_batches(all_workers(), call.arguments["dataset"])
+        call.arguments["dataset"] = rows = rows.cache(f"{folder}/rows")
+        collections.deque(rows, maxlen=0)
+        return stock(*call.args, **call.kwargs)
 
 
 def _without_empty_batches(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -83,6 +100,7 @@ def _exchange(workers: Workers, batches: list[Any], spec: Specs, site: str) -> l
 
 def _everyones_batches(workers: Workers, dataset: tf.data.Dataset) -> tf.data.Dataset:
     """A dataset of all workers' batches, in the same order on each. All must read it to its end."""
+    require_no_row_counting(dataset)
     spec = tf.nest.map_structure(any_size, dataset.element_spec)
     is_batched = any(part.shape.rank != 0 for part in tf.nest.flatten(spec))
     if is_batched:

@@ -87,4 +87,5 @@ def _into_keras(options: LoopOptions, scratch: Path, module: ModuleType) -> None
         replace(patch, name)(loop)
     replace(Patch.PREDICT, name)(_all_rows.predict)
     replace(Patch.ADAPT, name)(_all_rows.adapt)
+    replace(Patch.ADAPT_FEATURES, name)(_all_rows.adapt_features)
     replace(Patch.SAVE, name)(functools.partial(_saving.save, scratch, "filepath"))

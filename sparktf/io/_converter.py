@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,7 @@ from sparktf.errors import DataError
 from sparktf.io import _petastorm
 from sparktf.io._parquet import CODECS, ROW_GROUP_BYTES, ParquetSource, survey, write_cache
 from sparktf.io._reading import Table
-from sparktf.io._schema import Leaf, require_supported
+from sparktf.io._schema import Leaf, nulls_message, require_supported
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -128,6 +129,7 @@ def make_spark_converter(
         _petastorm.require_petastorm()
     if isinstance(df, (str, os.PathLike)):
         source = survey(paths.to_read(df), sessions.existing_session())
+        _warn_of_nulls(source)
         return SparkDatasetConverter(source, dtype, None, engine)
     dataframes.require_dataframe("df", df)
     if df.isStreaming:
@@ -137,4 +139,13 @@ def make_spark_converter(
         df = _petastorm.with_petastorm_types(df, dtype)
     parent = folders.parent_folder(df.sparkSession, cache_dir)
     cache, source = write_cache(df, parent, group_bytes, codec)
+    _warn_of_nulls(source)
     return SparkDatasetConverter(source, dtype, cache, engine)
+
+
+def _warn_of_nulls(source: ParquetSource) -> None:
+    """Now, since `dataset()` may be called only once the workers have started."""
+    first = {path[0]: path for path, seen in source.profile.items() if seen.nulls}
+    if first and source.rows:
+        message = nulls_message(list(first.values()))
+        logging.getLogger("sparktf").warning("For dataset(): %s", message)

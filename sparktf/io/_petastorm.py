@@ -132,7 +132,7 @@ def through_arrow(table: Table, options: ReadOptions) -> Iterator[Any]:
     dataset = dataset.apply(tf.data.experimental.assert_cardinality(total))
     if options.prefetch:
         dataset = dataset.prefetch(options.prefetch)
-    yield mark_start(dataset, count > 1, None, lambda: source.check(pieces))
+    yield mark_start(dataset, count > 1, None, lambda: source.check(pieces), (index, count))
 
 
 def _nanoseconds(tensor: Any, field: pa.Field) -> Any:
@@ -203,7 +203,7 @@ def through_petastorm(source: ParquetSource, options: ReadOptions) -> Iterator[A
         if options.queue_capacity:
             dataset = dataset.shuffle(options.queue_capacity)
         dataset = dataset.batch(options.batch_size).prefetch(options.prefetch or tf.data.AUTOTUNE)
-        yield mark_start(dataset, options.shard[1] > 1, None)
+        yield mark_start(dataset, options.shard[1] > 1, None, shard=options.shard)
 
 
 def _refuse_what_petastorm_corrupts(source: ParquetSource, options: ReadOptions) -> None:

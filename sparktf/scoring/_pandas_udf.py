@@ -16,7 +16,8 @@ from pyspark.sql.pandas.types import from_arrow_type
 
 from sparktf._platform import arrow, dataframes, sessions
 from sparktf.errors import DataError
-from sparktf.scoring._executor import Predictor
+from sparktf.scoring import _arguments
+from sparktf.scoring._executor import Batch, Predictor
 from sparktf.scoring._serving import Feed, feeds_by_position
 
 _EXACT, _ZONE = "sparktf_exact", "sparktf_zone"
@@ -35,26 +36,39 @@ def predict_udf(
     signature: str | None = None,
     custom_objects: Mapping[str, Any] | None = None,
     safe_mode: bool = True,
+    fill: Mapping[str, Any] | None = None,
+    on_error: str = "raise",
 ) -> Any:
     """Return a pandas UDF that applies `model`. Named outputs come as a struct.
 
-    Call it with one column for each of the model's inputs, in the order of the UDF's `inputs`,
-    or with one struct of them, or with scalar columns that together make one vector input. The
-    arguments are those of `score`.
+    Call it with one column for each of the model's inputs, or with one struct of them, or with
+    scalar columns that together make one vector input. Keywords, and columns that are named after
+    the inputs, are matched by name. Others, and all of SQL's unnamed arguments, go in the order of
+    the UDF's `inputs`. The arguments are those of `score`; `fill` may also name the model's inputs.
     """
     from sparktf.scoring._driver import to_servable
 
     servable = to_servable(model, signature, custom_objects, safe_mode)
-    predictor = Predictor(sessions.session(), servable, batch_size)
-
-    def predict(*columns):  # type: ignore[no-untyped-def]  # Spark reads hints as the UDF's kind
-        return _predict(predictor, columns)
-
+    predictor = Predictor(sessions.session(), servable, batch_size, on_error=on_error)
     kind: Any = from_arrow_type(servable.result_type)
-    udf: Any = pandas_udf(predict, kind)  # type: ignore[call-overload]
+    filled = dict(fill or {})
 
-    @functools.wraps(udf)
-    def call(*columns: Any) -> Column:
+    def udf_for(names: Sequence[str | None] | None) -> Any:
+        # Spark would read type hints as the UDF's kind.
+        def predict(*given, **keywords):  # type: ignore[no-untyped-def]
+            columns = _arguments.in_order(predictor.model, given, [None] * len(given), keywords)
+            return _predict(predictor, columns, names or [None] * len(columns), filled)
+
+        return pandas_udf(predict, kind)  # type: ignore[call-overload]
+
+    @functools.wraps(udf_for(None))
+    def call(*positional: Any, **keywords: Any) -> Column:
+        name_of = _arguments.name_of
+        columns = _arguments.in_order(
+            predictor.model, positional, [*map(name_of, positional)], keywords
+        )
+        names = list(map(name_of, columns))
+        udf, fills = udf_for(names), _arguments.fills(predictor.model, names, filled)
         given = [F.col(column) if isinstance(column, str) else column for column in columns]
         feeds = feeds_by_position(predictor.model, len(given))
         exact = {at for feed in feeds if _takes_integers(feed) for at in feed.columns}
@@ -65,7 +79,9 @@ def predict_udf(
             # Under the cast, this is only the name that Spark would have given the column.
             result = udf(*given).alias(f"predict({', '.join(columns)})").cast(kind)
         else:
-            result = udf(*(_exact(c) if at in exact else c for at, c in enumerate(given)))
+            result = udf(
+                *(_exact(c, fills[at]) if at in exact else c for at, c in enumerate(given))
+            )
         if servable.is_named:  # pandas has no null struct, only a struct of nulls
             present = [result[name].isNotNull() for name, _ in servable.outputs]
             result = F.when(functools.reduce(lambda a, b: a | b, present), result)
@@ -79,14 +95,20 @@ def _takes_integers(feed: Feed) -> bool:
     return "int" in feed.input.dtype and not feed.fields
 
 
-def _exact(column: Column) -> Column:
+def _exact(column: Column, fill: Any) -> Column:
     """pandas makes floats of integers that stand beside a null, but not of those in arrays."""
-    whole = F.when(~column.cast("string").contains("null"), F.array(column))
+    is_whole = ~column.cast("string").contains("null") if fill is None else column.isNotNull()
+    whole = F.when(is_whole, F.array(column))
     zone = F.when(F.typeof(column).rlike("timestamp(?!_ntz)"), F.current_timezone())
     return F.struct(whole.alias(_EXACT), zone.alias(_ZONE))
 
 
-def _predict(predictor: Predictor, columns: Sequence[Any]) -> Any:
+def _predict(
+    predictor: Predictor,
+    columns: Sequence[Any],
+    given_names: Sequence[str | None],
+    fill: Mapping[str, Any],
+) -> Any:
     feeds = feeds_by_position(predictor.model, len(columns))
     maps = {at for feed in feeds if feed.fields in (("keys",), ("values",)) for at in feed.columns}
     arrays = [_to_arrow(column, at in maps) for at, column in enumerate(columns)]
@@ -94,8 +116,16 @@ def _predict(predictor: Predictor, columns: Sequence[Any]) -> Any:
         if "int" in feed.input.dtype:
             for at in feed.columns:
                 _require_unrounded(arrays[at], feed.fields)
-    names = [f"argument {at}" for at in range(1, len(arrays) + 1)]
-    result = predictor(feeds, names, arrays, strict=False)
+    fills = _arguments.fills(predictor.model, given_names, fill)
+    for at, value in enumerate(fills):
+        if value is not None and pa.types.is_null(arrays[at].type):  # pandas has lost its type
+            arrays[at] = pa.nulls(len(arrays[at]), pa.array([value]).type)
+    names = [
+        name if name and given_names.count(name) == 1 else f"argument {at}"
+        for at, name in enumerate(given_names, 1)
+    ]
+    predictor = predictor.filling(dict(zip(names, fills, strict=True)))
+    result = predictor(feeds, Batch(names, arrays), strict=False)
     if not predictor.model.is_named:
         return _to_pandas(result)
     parts = zip(result.type, result.flatten(), strict=True)

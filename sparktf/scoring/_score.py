@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,10 +18,11 @@ from sparktf._platform import dataframes
 from sparktf.errors import DataError
 from sparktf.io._schema import require_columns, require_fill
 from sparktf.scoring._driver import sample_of, schema_of, servable_for
-from sparktf.scoring._executor import Predictor
+from sparktf.scoring._executor import Batch, Predictor
 from sparktf.scoring._serving import Feed, Selection, Servable, feeds_by_name, leaf_of
 
 _DEFAULT_OUTPUT = "prediction"
+_LIKE_AN_ID = re.compile(r"(?i:(^|_)(u?u?id|key|path|ur[il]|file|(file)?name|sku))$|[a-z]I[dD]$")
 
 
 def score(
@@ -34,6 +37,7 @@ def score(
     custom_objects: Mapping[str, Any] | None = None,
     safe_mode: bool = True,
     check_shapes: bool = True,
+    on_error: str = "raise",
 ) -> DataFrame:
     """Return `df` with the model's outputs as further columns.
 
@@ -50,6 +54,8 @@ def score(
         safe_mode: False lets a model file run the code of its Lambda layers.
         check_shapes: Read a few rows now, so that arrays of the wrong length fail here. Turn it
             off where even a few rows of `df` are costly to compute.
+        on_error: What happens to a row on which the model fails, such as a broken image. "raise"
+            names the row and its column. "null" gives it a null output, and logs how many did.
     """
     dataframes.require_dataframe("df", df)
     servable = servable_for(
@@ -62,17 +68,32 @@ def score(
     leaves = [[leaf_of(f, names[at], types[at]) for at in f.columns] for f in feeds]
     for name, kind in zip(names, types, strict=True):
         require_fill(name, kind, (fill or {}).get(name))
-    predictor = Predictor(df.sparkSession, servable, batch_size, fill)
-    if check_shapes and any(any(group[0].dims) for group in leaves):
+    predictor = Predictor(df.sparkSession, servable, batch_size, fill, on_error)
+    if check_shapes and on_error == "raise" and any(any(group[0].dims) for group in leaves):
         _check_shapes(predictor, feeds, names, leaves, sample_of(df, names))
 
-    def predict(*columns: pa.Array) -> pa.Array:
-        return predictor(feeds, names, columns, strict=True)
+    identifier = _identifier(df, names)
 
-    result = f"sparktf_{uuid.uuid4().hex}"
-    scored = _with_column(df, result, predict, names, from_arrow_type(servable.result_type))
+    def predict(*columns: pa.Array) -> pa.Array:
+        named = None if identifier is None else (identifier, columns[-1])
+        return predictor(feeds, Batch(names, columns[: len(names)], named), strict=True)
+
+    result, read = f"sparktf_{uuid.uuid4().hex}", [*names, *filter(None, [identifier])]
+    scored = _with_column(df, result, predict, read, from_arrow_type(servable.result_type))
     parts = [(F.col(result)[key] if key else F.col(result)).alias(c) for key, c in added.items()]
     return scored.select("*", *parts).drop(result)
+
+
+def _identifier(df: DataFrame, inputs: Sequence[str]) -> str | None:
+    """The column by which an error names a row: the first that is called like an id, or a number.
+
+    Other strings could be long, and would cross into Python for nothing.
+    """
+    uses, taken = Counter(name.lower() for name in df.columns), set(inputs)
+    fields = [f for f in df.schema if f.name and uses[f.name.lower()] == 1 and f.name not in taken]
+    numbers = [f.name for f in fields if isinstance(f.dataType, T.IntegralType)]
+    scalars = [f.name for f in fields if isinstance(f.dataType, (T.IntegralType, T.StringType))]
+    return next(iter([*filter(_LIKE_AN_ID.search, scalars), *numbers]), None)
 
 
 def _check_shapes(

@@ -176,3 +176,12 @@ def test_files_from_pandas_with_all_null_and_absent_columns(tmp_path):
     pd.DataFrame({"id": [0.5]}).to_parquet(tmp_path / "c")
     with pytest.raises(DataError, match="'id' is double in c"):
         make_spark_converter(tmp_path)
+
+
+def test_all_columns_with_nulls_are_named_at_once_and_early(tmp_path, caplog):
+    table = {"a": [1, None], "whole": [1, 2], "b": [[1.0], [None]], "c": ["x", None]}
+    pq.write_table(pa.table(table), tmp_path / "t")
+    converter = make_spark_converter(tmp_path / "t")
+    assert all(f"'{name}'" in caplog.text for name in "abc") and "whole" not in caplog.text
+    with pytest.raises(DataError, match=r"The columns 'a', 'b' have nulls at b\[\], and"):
+        converter.dataset(2, fill={"c": ""})

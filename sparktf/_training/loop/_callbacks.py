@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from sparktf import _context
 from sparktf._compat import KerasFlavour, Model
+from sparktf._training.loop._steps import Steps
 from sparktf._training.strategy import Workers
 from sparktf.errors import SparkTFError
 
@@ -56,8 +57,8 @@ class Callbacks:
                 "BackupAndRestore cannot restore several workers alike. "
                 "Pass checkpoint_dir= to the runner, which does."
             )
+        reporters = (api.CSVLogger, api.TensorBoard, api.ProgbarLogger, api.RemoteMonitor)
         if not _context.context().is_chief:
-            reporters = (api.CSVLogger, api.TensorBoard, api.ProgbarLogger, api.RemoteMonitor)
             chosen, verbose = [c for c in chosen if not isinstance(c, reporters)], 0
         self.chosen = chosen
         self._counts_steps = any(isinstance(c, api.TensorBoard) for c in chosen)
@@ -73,7 +74,11 @@ class Callbacks:
             epochs=options.epochs,
             steps=options.steps,
         )
-        self._may_stop_alone = self.anyone(any(map(_may_stop_between_batches, chosen)))
+        others = [c for c in chosen if type(c) not in (*reporters, api.ModelCheckpoint)]
+        self._runs_between_batches = {
+            mode: self.anyone(any(_has_batch_hook(c, api.Callback, mode) for c in others))
+            for mode in ("train", "test")
+        }
         keras.call_directly(self.list)
 
     def around(
@@ -95,33 +100,29 @@ class Callbacks:
             yield logs, len(found)
 
     def anyone(self, flag: bool) -> bool:
+        if self._workers.count == 1:
+            return bool(flag)
         return any(self._workers.each(int(bool(flag)), "anyone"))
 
-    def stops_mid_epoch(self, attribute: str) -> bool:
-        stop = getattr(self._model, attribute, False)
-        if self._may_stop_alone:
-            stop = self.anyone(stop)
-            setattr(self._model, attribute, stop)
-        return bool(stop)
+    def stops_mid_epoch(self, steps: Steps, mode: str) -> bool:
+        """All workers stop after the same step.
+
+        The flag travels with the next step's exchange at no cost. Where a callback may have set it
+        just now, the workers exchange it at once, so as to take no more steps than one process.
+        """
+        attribute = "stop_training" if mode == "train" else "stop_evaluating"
+        if self._workers.count == 1 or self._runs_between_batches[mode]:
+            stop = self.anyone(getattr(self._model, attribute, False))
+        else:
+            stop = steps.anyone_asked_to_stop()
+        if stop:
+            setattr(self._model, attribute, True)
+        return stop
 
 
-def _may_stop_between_batches(callback: object) -> bool:
-    """Whether the user's callback might stop one rank alone, by the clock for instance.
-
-    Agreeing on that costs a collective each step. Keras's own decide by the logs, which all share.
-    """
-    functions = {name: value for name, value in vars(callback).items() if callable(value)}
-    for kind in type(callback).__mro__:
-        if not kind.__module__.startswith(("keras.", "tf_keras.")):
-            functions.update(vars(kind))
-    codes = [getattr(function, "__code__", None) for function in functions.values()]
-    words = {
-        word
-        for code in codes
-        if code
-        for word in (*code.co_names, *code.co_consts)
-        if isinstance(word, str)
-    }
-    return any("batch" in name for name in functions) and bool(
-        words & {"stop_training", "stop_evaluating"}
+def _has_batch_hook(callback: object, base: type, mode: str) -> bool:
+    prefixes = ("on_batch", "on_train_batch") if mode == "train" else ("on_test_batch",)
+    return any(
+        getattr(getattr(callback, name, None), "__func__", None) is not getattr(base, name)
+        for name in (f"{prefix}_{end}" for prefix in prefixes for end in ("begin", "end"))
     )

@@ -24,7 +24,6 @@ from sparktf._compat import (
 )
 from sparktf._context import Role
 from sparktf._training.strategy import any_size
-from sparktf.io._reading import is_share, pipeline_stages
 
 
 @dataclass
@@ -32,10 +31,12 @@ class InputData:
     """With `own`, each worker's batches are its own. Otherwise all see the same and cut them."""
 
     adapted: Adapted
-    own: bool = False
+    own: bool = False  # the steps decide it, together with the other workers
     order: Any = None  # a variable with the order of an array's rows
     seed: int = 0
     batch_size: int | None = None  # of arrays
+    arrays: Tensors = None
+    distributed: bool = False  # tf.distribute has divided the rows
 
     @property
     def steps(self) -> int | None:
@@ -55,17 +56,18 @@ class InputData:
 
 def prepare(keras: KerasFlavour, model: Model, data: Examples, batching: Batching) -> InputData:
     x, batch_size, steps = data.x, batching.batch_size, batching.steps
+    distributed = isinstance(x, tf.distribute.DistributedDataset)
     if type(x).__name__ == "DatasetCreator":
         worker = _context.context()
         pipelines = (worker.world_size, worker.rank) if worker.role == Role.WORKER else (1, 0)
         x = _own(x(tf.distribute.InputContext(*pipelines, pipelines[0])))
-    elif isinstance(x, tf.distribute.DistributedDataset):
+    elif distributed:
         x = _own(_undistributed(model.distribute_strategy, x))
     if isinstance(x, tf.data.Dataset):
         adapted = keras.adapt(
             model, data._replace(x=x), replace(batching, batch_size=None, shuffle=False)
         )
-        return InputData(adapted, _is_own(x))
+        return InputData(adapted, distributed=distributed)
     rows = _array_rows(x)
     if rows is None:
         return InputData(keras.adapt(model, data, batching))
@@ -86,7 +88,7 @@ def prepare(keras: KerasFlavour, model: Model, data: Examples, batching: Batchin
     )
     seed = int(tf.random.uniform([], maxval=2**31 - 1, dtype=tf.int32))
     shuffled = order if batching.shuffle else None
-    return InputData(Adapted(dataset, None), False, shuffled, seed, batch_size)
+    return InputData(Adapted(dataset, None), False, shuffled, seed, batch_size, arrays)
 
 
 def _plain_variable(value: ArrayLike) -> tf.Variable:
@@ -106,15 +108,6 @@ def _own(dataset: tf.data.Dataset) -> tf.data.Dataset:
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     return dataset.with_options(options)
-
-
-def _is_own(dataset: tf.data.Dataset) -> bool:
-    policy = dataset.options().experimental_distribute.auto_shard_policy
-    return (
-        policy == tf.data.experimental.AutoShardPolicy.OFF
-        or is_share(dataset)
-        or any(type(stage).__name__ == "_ShardDataset" for stage in pipeline_stages(dataset))
-    )
 
 
 def _undistributed(

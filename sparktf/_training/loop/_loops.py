@@ -13,14 +13,17 @@ import warnings
 from dataclasses import dataclass, field, replace
 
 from sparktf import _context
-from sparktf._checkpoints import CheckpointOptions, Checkpoints, Progress
+from sparktf._checkpoints import CheckpointOptions, Checkpoints, Progress, Training
 from sparktf._compat import Batching, Examples, History, KerasFlavour, Logs, Model
 from sparktf._context import Phase
-from sparktf._training.loop import _curves, _inputs
+from sparktf._training.loop import _curves, _inputs, _recording
 from sparktf._training.loop._arguments import BatchArguments, EvaluateArguments, FitArguments
 from sparktf._training.loop._callbacks import CallbackOptions, Callbacks, plain
+from sparktf._training.loop._description import Fact, describe_model, learning_rates
+from sparktf._training.loop._non_finite import LossWatch
 from sparktf._training.loop._steps import Steps, StepsFactory
 from sparktf._training.loop._weights import copy_chiefs_weights
+from sparktf._training.strategy import require_same, workers_of
 from sparktf.errors import DataError, SparkTFError
 
 
@@ -43,6 +46,7 @@ class _Fit:
     callbacks: Callbacks
     checkpoints: Checkpoints | None
     progress: Progress
+    loss_watch: LossWatch
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,7 @@ class Loops:
         epochs = keras.capped("epochs", given.epochs) or 0
         asked = keras.capped("steps_per_epoch", given.steps_per_epoch)
         limit = None if asked == -1 else asked
+        described = self._compared(model)
         train, valid = self._split(given)
         batching = Batching(given.batch_size, limit, given.shuffle, given.class_weight)
         data = _inputs.prepare(keras, model, train, batching)
@@ -85,14 +90,21 @@ class Loops:
         copy_chiefs_weights(keras, model, steps.workers)
         model.stop_training = False
         callbacks.list.on_train_begin()
-        fit = self._resumed(_Fit(model, steps, callbacks, None, Progress(given.initial_epoch)))
+        fit = _Fit(
+            model, steps, callbacks, None, Progress(given.initial_epoch), LossWatch(data, steps)
+        )
+        if self.options.checkpoints is not None:
+            training = _recording.record(described, data, given, epochs, steps.workers)
+            fit = self._resumed(fit, self.options.checkpoints, training)
         progress, logs = fit.progress, None
         while progress.epoch < epochs and not progress.stopped:
             epoch = progress.epoch
             if not progress.step_in_epoch:
                 model.reset_metrics()
             callbacks.list.on_epoch_begin(epoch)
+            self._compare_rates(fit)
             logs = self._train_epoch(fit, limit)
+            self._compare_rates(fit)
             if validation is not None and keras.validates(model, epoch, given.validation_freq):
                 found = self._test(model, validation, callbacks, held_out_limit)
                 logs.update({f"val_{name}": value for name, value in found.items()})
@@ -115,10 +127,22 @@ class Loops:
         unpack = self.keras.api.utils.unpack_x_y_sample_weight
         return given.examples, Examples(*unpack(tuple(valid) if isinstance(valid, list) else valid))
 
-    def _resumed(self, fit: _Fit) -> _Fit:
-        if self.options.checkpoints is None:
-            return fit
-        options = replace(self.options.checkpoints, fit=next(self.options.fit_numbers))
+    def _compared(self, model: Model) -> list[Fact]:
+        """The model's settings, which every worker is found to share."""
+        workers = workers_of(model.distribute_strategy.extended)
+        if workers.count == 1 and self.options.checkpoints is None:
+            return []
+        facts = describe_model(self.keras, model)
+        require_same(workers, [(fact.subject, fact.value) for fact in facts])
+        return facts
+
+    def _compare_rates(self, fit: _Fit) -> None:
+        """A callback on one rank alone may have changed one."""
+        if fit.steps.workers.count > 1:
+            require_same(fit.steps.workers, learning_rates(self.keras, fit.model))
+
+    def _resumed(self, fit: _Fit, options: CheckpointOptions, training: Training) -> _Fit:
+        options = replace(options, fit=next(self.options.fit_numbers), training=training)
         checkpoints = Checkpoints(options, self.keras, fit.model, fit.steps, fit.callbacks.chosen)
         return replace(fit, checkpoints=checkpoints, progress=checkpoints.resume(fit.progress))
 
@@ -141,7 +165,8 @@ class Loops:
         for logs, count in fit.callbacks.around(stream, "train", progress.step_in_epoch):
             progress.step += count
             progress.step_in_epoch += count
-            if fit.callbacks.stops_mid_epoch("stop_training"):
+            fit.loss_watch.look_at(logs, progress.epoch + 1, progress.step_in_epoch)
+            if fit.callbacks.stops_mid_epoch(fit.steps, "train"):
                 break
             if fit.checkpoints is not None and fit.checkpoints.is_due(progress.step, count):
                 progress.logs = logs
@@ -179,7 +204,7 @@ class Loops:
             contextlib.closing(steps.epoch(None if limit == -1 else limit)) as stream,
         ):
             for logs, _ in callbacks.around(stream, "test"):  # noqa: B007
-                if callbacks.stops_mid_epoch("stop_evaluating"):
+                if callbacks.stops_mid_epoch(steps, "test"):
                     break
         if logs is None:
             raise DataError("The evaluation data has no batches. Check its filters and batch size.")
@@ -193,6 +218,7 @@ class Loops:
         if given.kwargs:
             raise TypeError(f"evaluate() got unexpected arguments: {sorted(given.kwargs)}")
         limit = keras.capped("steps_per_epoch", given.steps)
+        self._compared(model)
         data = _inputs.prepare(keras, model, given.examples, Batching(given.batch_size, limit))
         steps = self._steps(model, data, False, limit)
         options = CallbackOptions(given.callbacks, given.verbose, limit or data.steps)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
@@ -12,14 +13,17 @@ from sparktf import _context
 from sparktf._compat import KerasFlavour, Logs, Model, Specs, Tensors
 from sparktf._context import Phase
 from sparktf._training.loop._inputs import InputData
+from sparktf._training.loop._ownership import Ownership
 from sparktf._training.loop._steps import StepStream
 from sparktf._training.step import (
-    FINGERPRINT,
+    FIRST_SIZE,
     PRESENT,
     ROWS,
+    STOP,
     Announcements,
     Columns,
     Step,
+    assemble,
     component_specs,
     components_of,
     step_of,
@@ -35,8 +39,7 @@ from sparktf._training.strategy import (
     rows_of,
     scaled_spec,
 )
-from sparktf.errors import DataError
-from sparktf.io._reading import converter_datasets, pipeline_stages, whole_batches
+from sparktf.io._reading import converter_datasets, pipeline_stages, raise_data_error, whole_batches
 
 
 class MirroredSteps:
@@ -47,12 +50,14 @@ class MirroredSteps:
     ) -> None:
         self._keras, self._model, self._input, self._training = keras, model, data, training
         self._group = group = group_of(model.distribute_strategy)
+        self._ownership = Ownership(data, group)
+        data.own = self._ownership.own
         self.workers, self.layout = group.workers, _layout(data, group.workers.count, training)
         dataset, self._exact = data.adapted.dataset, exact
         self._spec = dataset.element_spec
         self._fixed_rows = fixed_rows(self._spec)
         self._columns = Columns(component_specs(scaled_spec(self._spec, None)))
-        announce = _announcer(group, data.own, self._spec, self._columns)
+        announce = _announcer(group, self._ownership, self._spec, self._columns)
         self._dataset = dataset.map(announce).prefetch(4)
         self._origins = [origin for origin in converter_datasets(dataset) if origin.epochs]
         self._iterator: Any = None
@@ -61,6 +66,9 @@ class MirroredSteps:
         self._last: dict[int, list[Any]] = {}
         self._first_epochs: list[int] = []
         self._sizes = b""  # of the batch that `_step` and `_run` were chosen for
+        self._fed: collections.deque[list[Any]] = collections.deque(maxlen=2)
+        self._stop_attribute = "stop_training" if training else "stop_evaluating"
+        self._asks_to_stop = tf.one_hot(STOP, self._columns.width, dtype=tf.int32)
 
     def build(self) -> None:
         try:
@@ -96,10 +104,11 @@ class MirroredSteps:
                 yield self._advance
             else:
                 self._agree(self._fetch())
+        self._ownership.finish()
 
     def _advance(self) -> dict[str, Any]:
         table, width = self._table, len(self._tensors) // len(self._group.devices)
-        if (sizes := table[:, FINGERPRINT + 1 :].tobytes()) != self._sizes:
+        if (sizes := table[:, FIRST_SIZE:].tobytes()) != self._sizes:
             self._sizes = sizes
             self._choose(table)
         parts = [self._tensors[at : at + width] for at in range(0, len(self._tensors), width)]
@@ -107,10 +116,24 @@ class MirroredSteps:
             parts = [self._with_rows(local, part) for local, part in enumerate(parts)]
         elif self._group.size > 1 and self._columns.has_open_sizes:
             parts = [self._columns.padded(table, part) for part in parts]
-        fed = [t for mine, part in zip(self._fetch(), parts, strict=True) for t in (mine, *part)]
+        self._fed.append(parts)
+        upcoming = self._fetch()
+        if getattr(self._model, self._stop_attribute, False):
+            upcoming[0] += self._asks_to_stop
+        fed = [t for mine, part in zip(upcoming, parts, strict=True) for t in (mine, *part)]
         self._now, *outputs = self._run(self._now, *fed)
         self._agreed()
         return self._step.logs(outputs)
+
+    def anyone_asked_to_stop(self) -> bool:
+        return bool(self._table[:, STOP].any())
+
+    def last_batches(self) -> list[Tensors]:
+        spec = scaled_spec(self._spec, None)
+        return [assemble(spec, iter(part)) for parts in self._fed for part in parts]
+
+    def variables(self) -> list[tf.Variable]:
+        return self._step.variables
 
     def _choose(self, table: Announcements) -> None:
         if self._exact and self._input.own and self._fixed_rows:
@@ -155,6 +178,9 @@ class MirroredSteps:
         except tf.errors.OutOfRangeError:  # others may have more, so stand by with no rows
             empty = [no_rows(spec) for spec in self._columns.specs]
             tensors = [*[tf.zeros([self._columns.width], tf.int32)] * local, *empty * local]
+        except tf.errors.OpError as error:
+            raise_data_error(error)
+            raise
         self._tensors = tensors[local:]
         _context.activity.phase = Phase.TRAINING
         _context.activity.steps += 1
@@ -172,20 +198,10 @@ class MirroredSteps:
     def _agreed(self) -> None:
         self._table: Announcements = self._now.numpy().reshape(self._group.size, -1)
         self._taken += 1
-        present, prints = self._table[:, PRESENT], self._table[:, FINGERPRINT]
-        if not present.any():
+        if self._table[:, PRESENT].any():
+            self._ownership.check(self._table, self._taken + 1)
+        else:
             self.close()
-        elif not self._input.own and (not present.all() or (prints != prints[0]).any()):
-            odd = int(np.argmin(present) if not present.all() else np.argmax(prints != prints[0]))
-            problem = (
-                "has run out of batches" if not present.all() else "has other rows than rank 0"
-            )
-            raise DataError(
-                f"At batch {self._taken + 1}, replica {odd} {problem}. Each worker takes its part "
-                "of the same batch, so all must make the same dataset, in the same order.\n"
-                "If each worker reads rows of its own, say so: use .shard(), or set the "
-                "dataset's auto_shard_policy option to OFF."
-            )
 
     def position(self) -> dict[str, Any]:
         if self._iterator is None:
@@ -229,18 +245,20 @@ def _layout(data: InputData, workers: int, training: bool) -> str:
     return f"{workers} mirrored of {shares}"
 
 
-def _announcer(group: Group, own: bool, structure: Specs, columns: Columns) -> Callable[..., Any]:
+def _announcer(
+    group: Group, ownership: Ownership, structure: Specs, columns: Columns
+) -> Callable[..., Any]:
     local = len(group.devices)
 
     @tf.autograph.experimental.do_not_convert
     def announce(*parts: Tensors) -> tuple[Any, ...]:
         batch = tuple(parts) if type(structure) is tuple else parts[0]
-        first, count = (0, local) if own else (group.first, group.size)
+        first, count = (0, local) if ownership.own else (group.first, group.size)
         slices = cut_batch(batch, first, local, count)
-        mark = 0 if own or group.workers.count == 1 else fingerprint(batch)
+        prints = fingerprint(batch) if ownership.needs_fingerprints else (0, 0)
         components = [components_of(part) for part in slices]
         announcements = [
-            columns.announce(rows_of(part), mark, tensors)
+            columns.announce(rows_of(part), prints, tensors)
             for part, tensors in zip(slices, components, strict=True)
         ]
         return *announcements, *(tensor for tensors in components for tensor in tensors)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator
 from typing import Protocol
 
 from sparktf._checkpoints import Resumable
-from sparktf._compat import KerasFlavour, Logs, Model
+from sparktf._compat import KerasFlavour, Logs, Model, Tensors
 from sparktf._training.loop._inputs import InputData
 from sparktf._training.strategy import Workers
 
@@ -24,6 +24,12 @@ class Steps(Resumable, Protocol):
 
     def epoch(self, limit: int | None) -> StepStream:
         """The steps up to `limit`, or to the end of the data."""
+
+    def anyone_asked_to_stop(self) -> bool:
+        """Whether some worker's model had its flag to stop set when the last step began."""
+
+    def last_batches(self) -> list[Tensors]:
+        """This worker's part of the last two, where it has them."""
 
     def settle(self, logs: Logs) -> Logs:
         """The logs of the whole epoch, given the last step's."""

@@ -15,12 +15,12 @@ from tensorflow.python.distribute.coordinator import coordinator_context
 from tensorflow.python.eager import context, executor
 
 from sparktf import _context
-from sparktf._compat import KerasFlavour, Logs, Model, outside_strategy
+from sparktf._compat import KerasFlavour, Logs, Model, Tensors, outside_strategy
 from sparktf._context import Phase
 from sparktf._training.loop import InputData, StepStream
 from sparktf._training.servers import _captured_datasets
 from sparktf._training.servers._parts import Parts, would_finish_last
-from sparktf._training.step import with_autograph
+from sparktf._training.step import variables_of, with_autograph
 from sparktf._training.strategy import (
     StepContext,
     WholeBatchReplica,
@@ -68,6 +68,7 @@ class AsynchronousSteps:
                 step = tf.function(self._step, autograph=False).get_concrete_function(*self._flat)
         finally:
             self._strategy.extended._being_scheduled = False
+        self._variables = variables_of(step)
         self._logs = tf.nest.flatten(step.structured_outputs)
         self._structure = step.structured_outputs
         if not all(log.shape.is_fully_defined() for log in self._logs):
@@ -217,6 +218,15 @@ class AsynchronousSteps:
         edges = np.cumsum([log.shape.num_elements() for log in self._logs], dtype=int)
         parts = zip(np.split(values, edges), self._logs, strict=False)
         return tf.nest.pack_sequence_as(self._structure, [p.reshape(log.shape) for p, log in parts])
+
+    def variables(self) -> list[tf.Variable]:
+        return self._variables
+
+    def anyone_asked_to_stop(self) -> bool:
+        return False  # callbacks run on the chief alone
+
+    def last_batches(self) -> list[Tensors]:
+        return []
 
     def close(self) -> None:
         if self._taken:

@@ -1,22 +1,36 @@
 """Child process: from the step that one process would run to the step of each replica."""
 
-from sparktf._training.step._components import component_specs, components_of
-from sparktf._training.step._layout import FINGERPRINT, PRESENT, ROWS, Announcements, Columns
+from sparktf._training.step._components import assemble, component_specs, components_of
+from sparktf._training.step._layout import (
+    FINGERPRINT,
+    FIRST_SIZE,
+    LABELS,
+    PRESENT,
+    ROWS,
+    STOP,
+    Announcements,
+    Columns,
+)
 from sparktf._training.step._notes import patch_tracing
 from sparktf._training.step._program import warn_once
-from sparktf._training.step._tracing import Step, step_of, with_autograph
+from sparktf._training.step._tracing import Step, step_of, variables_of, with_autograph
 
 __all__ = [
     "FINGERPRINT",
+    "FIRST_SIZE",
+    "LABELS",
     "PRESENT",
     "ROWS",
+    "STOP",
     "Announcements",
     "Columns",
     "Step",
+    "assemble",
     "component_specs",
     "components_of",
     "patch_tracing",
     "step_of",
+    "variables_of",
     "warn_once",
     "with_autograph",
 ]

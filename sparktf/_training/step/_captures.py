@@ -40,9 +40,10 @@ class Captures:
             )
 
     def agree(self, graph: Graph) -> None:
-        """What the strategy does not mirror is taken from rank 0."""
+        """Variables that the strategy does not mirror are taken from rank 0."""
         pairs = list(zip(self.arguments, self._tensors, strict=True))
-        found = _agreement.agree(self._group.workers, graph, [self._plain(*pair) for pair in pairs])
+        values = [self._plain(*pair) for pair in pairs]
+        found = _agreement.agree(self._group.workers, graph, values, self.variables)
         for at, tensor in found.items():
             if self.arguments[at] in self.variables:
                 tf.raw_ops.AssignVariableOp(resource=self._tensors[at], value=tensor)
@@ -50,9 +51,9 @@ class Captures:
                 self._tensors[at] = tensor
 
     def _plain(self, op: Op, tensor: AnyTensor) -> tf.Tensor | None:
-        if op in self.variables and mirrored_of(tensor) is None:
-            tensor = tf.raw_ops.ReadVariableOp(resource=tensor, dtype=self.variables[op].dtype)
-        return None if tensor.dtype in (tf.resource, tf.variant) else tensor
+        if op in self.variables:
+            return self._read(tensor) if mirrored_of(tensor) is None else None
+        return None if tensor.dtype == tf.variant else tensor
 
     def on_device(self, local: int) -> list[Any]:
         """A device that would write to another's variable writes to a copy."""

@@ -1,7 +1,8 @@
 """Child process: the sizes of each replica's part of a batch, which all learn a step ahead.
 
 An announcement is one row of numbers for each replica: its rows, whether its dataset still gives
-batches, a fingerprint of the batch, and then each size that the components' specs leave open.
+batches, fingerprints of the batch and of its labels, whether its worker asks to stop, and then each
+size that the components' specs leave open.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from sparktf._training.step._function import Function, Ref
 from sparktf._training.step._placements import Partition, Split, Value
 from sparktf.errors import DataError
 
-ROWS, PRESENT, FINGERPRINT, _FIRST_SIZE = range(4)
+ROWS, PRESENT, FINGERPRINT, LABELS, STOP, FIRST_SIZE = range(6)
 _MOST_AXES = 8  # of a tensor whose spec has no rank
 Announcements = NDArray[np.int32]
 
@@ -49,7 +50,7 @@ class Columns:
     """Which column of an announcement holds which size."""
 
     def __init__(self, specs: Sequence[tf.TensorSpec]) -> None:
-        self.specs, self.width = specs, _FIRST_SIZE
+        self.specs, self.width = specs, FIRST_SIZE
         self._of: list[dict[int | None, int]] = []  # by axis; None stands for the rank
         for spec in specs:
             if spec.shape.rank is None:
@@ -61,12 +62,12 @@ class Columns:
         self._leading = {ROWS, *(columns[0] for columns in self._of)}
         pairs = zip(specs, self._of, strict=True)
         self._counting_rows = {ROWS, *(of[0] for spec, of in pairs if spec.name != ENTRIES)}
-        self.has_open_sizes = self.width - _FIRST_SIZE > len(specs)
+        self.has_open_sizes = self.width - FIRST_SIZE > len(specs)
 
     def announce(
-        self, rows: tf.Tensor, fingerprint: tf.Tensor, components: Sequence[tf.Tensor]
+        self, rows: tf.Tensor, prints: Sequence[tf.Tensor], components: Sequence[tf.Tensor]
     ) -> tf.Tensor:
-        sizes = [rows, 1, fingerprint]
+        sizes = [rows, 1, *prints, 0]
         for tensor, columns in zip(components, self._of, strict=True):
             shape = tf.shape(tensor)
             shape = tf.pad(shape, [[0, _MOST_AXES]]) if None in columns else shape
@@ -85,7 +86,7 @@ class Columns:
                 f"{_MOST_AXES} axes. Declare its shape with tf.ensure_shape."
             )
         keys: list[Hashable] = list(range(self.width))
-        for at in range(_FIRST_SIZE, self.width * (not lasting)):
+        for at in range(FIRST_SIZE, self.width * (not lasting)):
             keys[at] = table[:, at].tobytes() if at in self._leading else str(table[:, at].max())
         for at in self._counting_rows:
             keys[at] = tuple(table[:, at])

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 
+from sparktf._checkpoints import handles_of
 from sparktf._compat import KerasFlavour, Logs, Model, Specs, Tensors
 from sparktf._training.step import _averaged, _components
 from sparktf._training.step._layout import Announcements, Columns
@@ -19,6 +20,7 @@ from sparktf._training.strategy import (
     WholeBatchReplica,
     create_eagerly,
     group_of,
+    mirrored_of,
     scaled_spec,
 )
 from sparktf.errors import SparkTFError
@@ -58,6 +60,10 @@ class Step:
         """It creates whatever variables the model still lacks."""
         function = tf.function(self._plain, autograph=False)
         self._traced = function.get_concrete_function(*_components.component_specs(self._spec))
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        return [] if self._traced is None else variables_of(self._traced)
 
     @property
     def program(self) -> Program:
@@ -121,6 +127,16 @@ def step_of(keras: KerasFlavour, model: Model, training: bool, spec: Specs, exac
         steps[kind, repr(spec)] = step
     _require_mirrored(keras, model)
     return steps[kind, repr(spec)]
+
+
+def variables_of(traced: tf.types.experimental.ConcreteFunction) -> list[tf.Variable]:
+    """All that a traced step reads or writes, in the order in which it first does."""
+    plain = {id(handle): v for v in traced.variables for handle in handles_of(v)}
+    found = [
+        plain.get(id(handle)) if (mirrored := mirrored_of(handle)) is None else mirrored
+        for handle in traced.captured_inputs
+    ]
+    return list({id(v): v for v in found if v is not None}.values())
 
 
 def with_autograph(

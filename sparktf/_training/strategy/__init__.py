@@ -12,7 +12,8 @@ from sparktf._training.strategy._batches import (
     take_rows,
 )
 from sparktf._training.strategy._collectives import REPLICAS_KEY, Group, Workers, instance_key_terms
-from sparktf._training.strategy._devices import all_workers, group_of
+from sparktf._training.strategy._comparing import differ, from_each, require_same
+from sparktf._training.strategy._devices import all_workers, group_of, workers_of
 from sparktf._training.strategy._install import patch_keras, patch_tensorflow
 from sparktf._training.strategy._replica import (
     StepContext,
@@ -34,8 +35,10 @@ __all__ = [
     "create_eagerly",
     "current_replica",
     "cut_batch",
+    "differ",
     "fingerprint",
     "fixed_rows",
+    "from_each",
     "group_of",
     "instance_key_terms",
     "is_total",
@@ -43,7 +46,9 @@ __all__ = [
     "no_rows",
     "patch_keras",
     "patch_tensorflow",
+    "require_same",
     "rows_of",
     "scaled_spec",
     "take_rows",
+    "workers_of",
 ]

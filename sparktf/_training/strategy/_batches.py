@@ -108,10 +108,13 @@ def no_rows(spec: tf.TypeSpec | None) -> AnyTensor | None:
     return tf.sparse.from_dense(zeros) if isinstance(spec, tf.SparseTensorSpec) else zeros
 
 
-def fingerprint(batch: Tensors) -> tf.Tensor:
-    """20 bits that tell batches apart. Labels do, where there are any: inputs may be augmented."""
+def fingerprint(batch: Tensors) -> tuple[tf.Tensor, tf.Tensor]:
+    """20 bits that tell batches apart, and 20 that tell their labels apart, if they have any."""
     labels = batch[1] if type(batch) is tuple and len(batch) > 1 else None
-    tensor = next(t for t in tf.nest.flatten(batch if labels is None else labels) if t is not None)
-    values = tf.reshape(getattr(tensor, "flat_values", getattr(tensor, "values", tensor)), [1, -1])
-    digest = tf.bitcast(tf.fingerprint(values[:, :4096])[0], tf.int64)
-    return tf.cast((digest + tf.cast(rows_of(batch), tf.int64)) % (1 << 20), tf.int32)
+    return _fingerprint(batch), _fingerprint(batch if labels is None else labels)
+
+
+def _fingerprint(structure: Tensors) -> tf.Tensor:
+    tensors = [t for t in tf.nest.flatten(structure, expand_composites=True) if t is not None]
+    digest = tf.fingerprint(tf.concat([tf.fingerprint(tf.reshape(t, [1, -1])) for t in tensors], 1))
+    return tf.cast(tf.bitcast(digest[0], tf.int64) % (1 << 20), tf.int32)

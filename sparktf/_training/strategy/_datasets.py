@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from sparktf._compat import Patch, Stock, Tensors, is_outside, replace
 from sparktf._training.strategy._batches import as_element, cut_batch
-from sparktf.io._reading import is_share
+from sparktf.io._reading import is_share, require_no_row_counting
 
 
 def install() -> None:
@@ -19,6 +19,7 @@ def install() -> None:
     ) -> tf.distribute.DistributedDataset:
         if is_outside() or not is_share(dataset):
             return stock(strategy, dataset, options)
+        require_no_row_counting(dataset)
         count = len(strategy.extended.worker_devices)
         if count > 1:
             dataset = dataset.flat_map(

@@ -27,8 +27,14 @@ def group_of(strategy: tf.distribute.Strategy) -> Group:
         )
     devices = tuple(extended.worker_devices)
     counts = _device_counts.get(extended, [len(devices)])
-    workers = Workers(len(counts), extended._id_in_cluster if len(counts) > 1 else 0)
+    workers = workers_of(extended)
     return Group(strategy, workers, devices, sum(counts[: workers.index]), sum(counts))
+
+
+def workers_of(extended: tf.distribute.StrategyExtended) -> Workers:
+    """Under parameter servers, the chief takes part in no collective."""
+    count = len(_device_counts.get(extended, [1]))
+    return Workers(count, extended._id_in_cluster if count > 1 else 0)
 
 
 def all_workers() -> Workers:

@@ -6,12 +6,14 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.distribute.mirrored_strategy import MirroredExtended
 from tensorflow.python.distribute.values import DistributedVariable
 
 from sparktf._compat import Patch, Stock, assign, is_reading_locally, reading_locally, replace
-from sparktf._training.strategy._devices import group_of
+from sparktf._training.strategy._comparing import require_same
+from sparktf._training.strategy._devices import group_of, workers_of
 from sparktf._training.strategy._replica import is_total
 from sparktf.errors import SparkTFError
 
@@ -38,7 +40,14 @@ def install() -> None:
         dtype = kwargs.get("dtype") or getattr(given, "dtype", None)
         if replica_id == 0 and dtype is not None and tf.as_dtype(dtype) not in _BROADCASTABLE:
             return given
-        return stock(extended, replica_id, *args, **kwargs)
+
+        def compared() -> object:
+            value = given() if callable(given) else given
+            if tf.executing_eagerly():
+                _require_same_variable(extended, kwargs.get("name"), value)
+            return value
+
+        return stock(extended, replica_id, *args, **{**kwargs, "initial_value": compared})
 
     @replace(Patch.ASSIGN_TOTAL)
     def assign_total(
@@ -56,6 +65,15 @@ def install() -> None:
         if is_reading_locally() or vars(variable).get("_sparktf_synced"):
             return variable._primary
         return stock(variable)
+
+
+def _require_same_variable(extended: MirroredExtended, name: object, value: Any) -> None:
+    """Rank 0's first value is about to be broadcast, which aborts all ranks if shapes differ."""
+    shape = tuple(value.shape) if hasattr(value, "shape") else np.shape(value)
+    facts = [(f"the shape of the new variable {name!r}", str(shape))]
+    if name == "learning_rate" and not shape:
+        facts.append(("the optimizer's learning_rate", f"{float(value):.6g}"))
+    require_same(workers_of(extended), facts)
 
 
 def mirrored_of(handle: tf.Tensor) -> tf.Variable | None:

@@ -45,7 +45,9 @@ def list_table(url: str, spark: SparkSession | None, ignore_case: bool) -> Listi
     _commits.require_finished(base, seen)
     _commits.require_plain_table(base, seen)
     is_sink = not pattern and any(name.startswith(_SINK_LOG) for name in seen)
-    named = _spark.input_files(spark, base, pattern, is_sink) if spark and seen else None
+    # For a pattern Spark reads no sink's log, so it could only tell what we know, and it would
+    # print a stack trace as it looked for one.
+    named = _spark.input_files(spark, base, is_sink) if spark and seen and not pattern else None
     if is_sink and named is None:
         raise DataError(
             f"{url} is a streaming query's output, and only its log tells which files were "

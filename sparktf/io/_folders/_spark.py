@@ -12,18 +12,18 @@ from sparktf.errors import DataError
 from sparktf.io._folders._commits import PASS_THE_DATAFRAME
 
 
-def input_files(spark: SparkSession, base: str, pattern: str, is_sink: bool) -> list[str] | None:
+def input_files(spark: SparkSession, base: str, is_sink: bool) -> list[str] | None:
     """Their paths below `base`. None where Spark sees other files than we do, or cannot tell."""
     if storage.is_local(base) and not (is_sink or base.startswith("dbfs:")):
         if not sessions.on_one_host(spark):  # executors would list their own disks
             return None
     elif not hadoop.spark_opens(spark, base):
         return None
-    # Spark looks for a sink's log under the path as it is written.
-    path = base if is_sink else storage.join(dataframes.literal_path(base), pattern)
+    if dataframes.literal_path(base) != base and not is_sink:
+        return None  # it would be a pattern to Spark
     try:
         # With a schema, Spark opens no file, so the files may be of any format.
-        urls = spark.read.schema("_sparktf int").parquet(path).inputFiles()
+        urls = spark.read.schema("_sparktf int").parquet(base).inputFiles()
     except Exception:  # each version and kind of session has its own errors
         return None
     root, names = _path(base), []

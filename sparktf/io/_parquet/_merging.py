@@ -14,6 +14,9 @@ def common_type(
     if one == other:
         return one
     one, other = arrow.plain_type(one), arrow.plain_type(other)
+    if pa.types.is_timestamp(one) and pa.types.is_timestamp(other):
+        # INT96 names no zone. A zone does not change the number that is stored, or the tensor.
+        one, other = (pa.timestamp(kind.unit, "UTC") for kind in (one, other))
     try:
         if _merges_safely(one, other, ignore_case):
             schemas = [pa.schema([(name, kind)]) for kind in (one, other)]

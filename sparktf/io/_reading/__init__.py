@@ -5,12 +5,20 @@ from typing import TYPE_CHECKING
 import lazy_loader
 
 if TYPE_CHECKING:
+    from sparktf.io._reading._contents import (
+        MOST_READ_BYTES,
+        Digest,
+        digest_of,
+        hash_rows,
+        non_finite_columns,
+    )
     from sparktf.io._reading._packing import unpack_leaf
     from sparktf.io._reading._pipeline import (
         converter_datasets,
         is_converter_dataset,
         is_share,
         pipeline_stages,
+        require_no_row_counting,
         whole_batches,
     )
     from sparktf.io._reading._reader import BLOCK_BYTES, CHUNK_BYTES, WINDOW_BYTES, BlockReader
@@ -24,17 +32,31 @@ if TYPE_CHECKING:
     )
     from sparktf.io._reading._spill import SpillBlock, SpillSource
     from sparktf.io._reading._table import Table, nest, own_shard
-    from sparktf.io._reading._tf_dataset import Epochs, cut_batches, mark_start, set_chunk_source
+    from sparktf.io._reading._tf_dataset import (
+        Epochs,
+        cut_batches,
+        mark_start,
+        raise_data_error,
+        set_chunk_source,
+    )
 else:  # only some of them may import TensorFlow
     __getattr__, __dir__, _ = lazy_loader.attach(
         __name__,
         submod_attrs={
+            "_contents": [
+                "MOST_READ_BYTES",
+                "Digest",
+                "digest_of",
+                "hash_rows",
+                "non_finite_columns",
+            ],
             "_packing": ["unpack_leaf"],
             "_pipeline": [
                 "converter_datasets",
                 "is_converter_dataset",
                 "is_share",
                 "pipeline_stages",
+                "require_no_row_counting",
                 "whole_batches",
             ],
             "_reader": ["BLOCK_BYTES", "BlockReader", "CHUNK_BYTES", "WINDOW_BYTES"],
@@ -48,15 +70,23 @@ else:  # only some of them may import TensorFlow
             ],
             "_spill": ["SpillBlock", "SpillSource"],
             "_table": ["Table", "nest", "own_shard"],
-            "_tf_dataset": ["Epochs", "cut_batches", "mark_start", "set_chunk_source"],
+            "_tf_dataset": [
+                "Epochs",
+                "cut_batches",
+                "mark_start",
+                "raise_data_error",
+                "set_chunk_source",
+            ],
         },
     )
 
 __all__ = [
     "BLOCK_BYTES",
     "CHUNK_BYTES",
+    "MOST_READ_BYTES",
     "WINDOW_BYTES",
     "BlockReader",
+    "Digest",
     "Epochs",
     "EqualBatches",
     "Piece",
@@ -66,15 +96,20 @@ __all__ = [
     "converter_datasets",
     "cut_batches",
     "deal",
+    "digest_of",
     "even_shares",
+    "hash_rows",
     "is_converter_dataset",
     "is_share",
     "mark_start",
     "nest",
+    "non_finite_columns",
     "own_shard",
     "pipeline_stages",
     "plan_batches",
     "plan_pieces",
+    "raise_data_error",
+    "require_no_row_counting",
     "set_chunk_source",
     "unpack_leaf",
     "whole_batches",

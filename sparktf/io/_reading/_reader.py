@@ -159,6 +159,12 @@ class BlockReader:
             blocks = sorted(blocks, key=lambda block: place[block.group])
         return map(arrow.deserialize, _read_ahead(self._load, blocks))
 
+    def read_so_far(self, otherwise_bytes: int) -> Iterator[pa.Table]:
+        """The row groups that have been decoded, or else so many bytes of the first."""
+        blocks = [block for block in self._blocks if block.group in self._decoded]
+        first = self._blocks[: otherwise_bytes // (self._block_rows * self.row_bytes) + 1]
+        return map(arrow.deserialize, _read_ahead(self._load, blocks or first))
+
     def shuffled(self, random: np.random.RandomState, window_bytes: int) -> Iterator[pa.Table]:
         """Blocks fill a window, whose rows then leave in random order."""
         total = sum(block.stop - block.start for block in self._blocks) * self.row_bytes

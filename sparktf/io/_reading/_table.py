@@ -120,7 +120,9 @@ class Table:
         epochs = shares[0] if len(shares) == 1 else _tf_dataset.JoinedEpochs(shares)
         steps = tf.data.experimental.assert_cardinality(sum(each.steps for each in schedules[0]))
         dataset = _tf_dataset.cut_batches(epochs, arrange).apply(steps)
-        dataset = _tf_dataset.mark_start(dataset, len(held) < count, epochs, check)
+        dataset = _tf_dataset.mark_start(
+            dataset, len(held) < count, epochs, check, (held[0], count)
+        )
         dataset.whole_batch = batch_size if shard is None else None
         return dataset
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +12,10 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 from tensorflow.python.data.ops.dataset_ops import UnaryUnchangedStructureDataset
+from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 
 from sparktf._platform import arrow
+from sparktf.errors import DataError
 from sparktf.io._reading import _packing
 from sparktf.io._reading._reader import CHUNK_BYTES, BlockReader, Rows
 from sparktf.io._reading._sharding import EqualBatches, side_by_side
@@ -30,6 +33,10 @@ class Epochs:
     window_bytes: int  # 0 shuffles whole row groups only
     endless: bool = False  # repeat `schedule` for ever
     epoch: int = 0
+
+    @property
+    def shares(self) -> Sequence[Epochs]:
+        return [self]
 
     def __call__(self) -> Iterator[tuple[Any, ...]]:
         rows = Rows(self._tables())
@@ -91,6 +98,8 @@ class ShardDataset(UnaryUnchangedStructureDataset):
 
     #: The rows in a step over all workers, where those rows are the same for any number of them.
     whole_batch: int | None = None
+    #: The first share that it holds, and the number of shares.
+    shard_of_table: tuple[int, int] = (0, 1)
 
     def __init__(
         self,
@@ -105,7 +114,22 @@ class ShardDataset(UnaryUnchangedStructureDataset):
 
     def __iter__(self) -> Any:
         self.check()  # raised inside the pipeline, a DataError would become one of TensorFlow's
-        return super().__iter__()
+        return _Iterator(self) if tf.executing_eagerly() else super().__iter__()
+
+
+class _Iterator(OwnedIterator):
+    def __next__(self) -> Any:
+        try:
+            return super().__next__()
+        except tf.errors.OpError as error:
+            raise_data_error(error)
+            raise
+
+
+def raise_data_error(error: tf.errors.OpError) -> None:
+    """If that is what a converter's dataset raised, inside TensorFlow."""
+    if found := re.search(r"DataError: (.*?)\s*Traceback \(most", error.message, re.DOTALL):
+        raise DataError(found[1]) from None
 
 
 def mark_start(
@@ -113,12 +137,15 @@ def mark_start(
     is_share: bool,
     epochs: Epochs | JoinedEpochs | None,
     check: Callable[[], None] = lambda: None,
+    shard: tuple[int, int] = (0, 1),
 ) -> ShardDataset:
     if is_share:
         options = tf.data.Options()
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
         dataset = dataset.with_options(options)
-    return ShardDataset(dataset, is_share, epochs, check)
+    marked = ShardDataset(dataset, is_share, epochs, check)
+    marked.shard_of_table = shard
+    return marked
 
 
 def _from_generator(

@@ -24,6 +24,7 @@ _CLUTTER = re.compile(
 )
 _PEER_ERRORS = ("UnavailableError", "AbortedError", "CancelledError", "DeadlineExceededError")
 _PEER_PHRASES = ("Collective ops is aborted", "coordination service", "CoordinationService")
+_MISMATCH = re.compile(r"(Shape mismatch in the collective|Inconsistent output shapes)[^\n]*")
 
 
 class BadResult(SparkTFError):
@@ -62,6 +63,11 @@ def describe(error: BaseException) -> dict[str, Any]:
         kind, head, last = FailureKind.RESULT, text, ""
     elif from_tensorflow and "Could not start gRPC server" in text:
         kind, head = FailureKind.PORT, "could not listen on its port, which another process took."
+    elif from_tensorflow and (mismatch := _MISMATCH.search(text)):
+        last = (
+            f"The workers exchange tensors of different shapes: {mismatch[0]}\n"
+            "Every worker must build the same model, and make the same calls in the same order."
+        )
     elif from_tensorflow and (name in _PEER_ERRORS or any(p in text for p in _PEER_PHRASES)):
         kind, head = FailureKind.PEER, "lost its connection to another rank:"
     elif isinstance(error, ImportError) and "TF_USE_LEGACY_KERAS" in text:

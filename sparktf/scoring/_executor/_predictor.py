@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -17,6 +19,7 @@ from sparktf._platform import arrow, devices, jobs, shipping
 from sparktf.errors import DataError
 from sparktf.io._schema import Leaf, tensor_to_arrow
 from sparktf.scoring._executor import _cache
+from sparktf.scoring._executor._bad_rows import BadRows, Batch, ModelDataError
 from sparktf.scoring._serving import Feed, Servable, input_components, leaf_of, variable_shapes
 
 _BATCH_ROWS = 1024
@@ -32,7 +35,9 @@ class Predictor:
         model: Servable,
         batch_size: int | None,
         fill: Mapping[str, Any] | None = None,
+        on_error: str = "raise",
     ) -> None:
+        self._bad_rows = BadRows(spark, on_error, model.result_type)
         self._batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
         self._fill = dict(fill or {})
         self.model = replace(model, archive=b"")
@@ -40,20 +45,35 @@ class Predictor:
         shipping.prepare(spark)
         self._archive = jobs.Shared(spark, model.archive)
 
-    def __call__(
-        self, feeds: Sequence[Feed], names: Sequence[str], columns: Sequence[pa.Array], strict: bool
+    def filling(self, fill: Mapping[str, Any]) -> Predictor:
+        other = copy.copy(self)
+        other._fill = dict(fill)
+        return other
+
+    def __call__(self, feeds: Sequence[Feed], batch: Batch, strict: bool) -> pa.Array:
+        names, columns = batch.names, list(map(arrow.plain, batch.columns))
+        if self.with_nulls(feeds, names, columns).all():
+            return pa.nulls(len(columns[0]), self.model.result_type)
+        leaves = [  # a column of the wrong type is no fault of one row
+            [leaf_of(feed, names[at], columns[at].type, strict) for at in feed.columns]
+            for feed in feeds
+        ]
+        predict = functools.partial(self._of_rows, feeds, names, leaves)
+        return self._bad_rows.around(predict, replace(batch, columns=columns))
+
+    def _of_rows(
+        self,
+        feeds: Sequence[Feed],
+        names: Sequence[str],
+        leaves: Sequence[Sequence[Leaf]],
+        columns: Sequence[pa.Array],
     ) -> pa.Array:
-        columns = list(map(arrow.plain, columns))
         rows, skipped = len(columns[0]), self.with_nulls(feeds, names, columns)
         if skipped.all():
             return pa.nulls(rows, self.model.result_type)
         kept = np.flatnonzero(~skipped)
         if skipped.any():
             columns = [column.take(kept) for column in columns]
-        leaves = [
-            [leaf_of(feed, names[at], columns[at].type, strict) for at in feed.columns]
-            for feed in feeds
-        ]
         groups = self._equal_shapes(feeds, leaves, columns)
         results: list[pa.Array] = []
         for group in groups:
@@ -124,7 +144,7 @@ class Predictor:
         for name, kind in self.model.outputs:
             label, tensor = name or "the model's output", outputs[name]
             if not tensor.shape.rank or tensor.shape[0] != rows:
-                raise DataError(
+                raise ModelDataError(
                     f"For {rows} rows, {label} has the shape {tensor.shape}. Scoring needs one "
                     "output for each row."
                 )

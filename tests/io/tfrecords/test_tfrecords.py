@@ -91,3 +91,18 @@ def test_what_a_record_cannot_hold_is_refused_and_leaves_nothing(spark, tmp_path
         with pytest.raises(DataError, match="'bad'"):
             write_tfrecords(spark.sql(f"select {query}"), tmp_path)
         assert not list(tmp_path.iterdir())
+
+
+def test_partition_folders_patterns_and_every_compression(spark, tmp_path):
+    for number, compression in enumerate(["", "GZIP", "ZLIB"]):
+        (folder := tmp_path / f"label=0{number}").mkdir()
+        record = tf.train.Example()
+        record.features.feature["id"].int64_list.value.append(10 + number)
+        with tf.io.TFRecordWriter(str(folder / "part-0"), compression) as writer:
+            writer.write(record.SerializeToString())
+    assert sorted(tuples(read_tfrecords(tmp_path))) == [(10, 0), (11, 1), (12, 2)]
+    found = tuples(read_tfrecords(tmp_path, "Label string, id long"))
+    assert sorted(found) == [("00", 10), ("01", 11), ("02", 12)]
+    assert sorted(tuples(read_tfrecords(tmp_path / "*[02]/part-*"))) == [(10,), (12,)]
+    with pytest.raises(DataError, match="The folders label=... do not fit date32"):
+        read_tfrecords(tmp_path, "label date")

@@ -80,7 +80,8 @@ class Shared:
             for edge in itertools.pairwise(edges)
         ]
         rows = [
-            self.columns.announce(int(n), 0, part) for n, part in zip(counts, parts, strict=True)
+            self.columns.announce(int(n), (0, 0), part)
+            for n, part in zip(counts, parts, strict=True)
         ]
         table = tf.stack(rows)
         fed = [tensor for row, part in zip(rows, parts, strict=True) for tensor in (row, *part)]

@@ -11,6 +11,7 @@ import tensorflow as tf
 import sparktf
 from tests.sessions import session
 from tests.training.cases import IDS, X, Y, batches, mlp, seeded, train
+from tests.training.loop import disagreeing_cases
 from tests.training.step import averaged_cases
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -46,10 +47,10 @@ def unseeded_dropout_differs_for_each_row(k, rank):
     assert len(np.unique(np.concatenate(masks), axis=0)) == 12
 
 
-def constants_are_rank_zeros(k, rank):
+def constants_are_rank_zeros_if_they_differ_by_rounding(k, rank):
     def loss_of(rank):
-        table = tf.range(300.0) / 300 + rank
-        return lambda y, p: tf.reduce_mean((y - p) ** 2) * (rank + 1) * table[7]
+        table = tf.range(300.0) / 300 + rank * 1e-7
+        return lambda y, p: tf.reduce_mean((y - p) ** 2) * (rank * 1e-6 + 1) * table[7]
 
     found, want = (train(mlp(k), loss=loss_of(which)) for which in (rank, 0))
     np.testing.assert_array_equal(found["weights"][0], want["weights"][0])
@@ -156,13 +157,14 @@ def weights_stay_identical(k, rank):
 
 EXACT = [
     unseeded_dropout_differs_for_each_row,
-    constants_are_rank_zeros,
+    constants_are_rank_zeros_if_they_differ_by_rounding,
     weights_stay_identical,
     only_the_chief_prints,
     own_batches_of_other_widths_and_numbers,
     own_batches_of_a_fixed_size,
     a_slow_step_is_named_once,
     refusals,
+    *disagreeing_cases.CASES,
 ]
 
 

@@ -1,0 +1,87 @@
+"""Any process with TensorFlow: what the rows of a worker's share hold, found by reading them."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from sparktf._platform import arrow
+from sparktf.io._reading import _packing
+from sparktf.io._reading._tf_dataset import Epochs, JoinedEpochs
+from sparktf.io._schema import Leaf
+
+MOST_READ_BYTES = 1 << 30
+_Hashes = NDArray[np.uint64]
+
+
+class Digest(NamedTuple):
+    """Both add up over shares, modulo 2**64."""
+
+    rows: int  # the same in any order
+    order: int
+
+
+def _tensors(table: pa.Table, leaves: Sequence[Leaf]) -> Iterator[list[NDArray[Any]]]:
+    for column, leaf in zip(table.columns, leaves, strict=True):
+        yield list(_packing.unpack_leaf(arrow.plain(column), leaf))
+
+
+def non_finite_columns(epochs: Epochs | JoinedEpochs) -> list[str]:
+    """Among the rows read so far. A process that has read none looks at the first gibibyte."""
+    found = set()
+    for share in epochs.shares:
+        for table in share.reader.read_so_far(MOST_READ_BYTES):
+            for leaf, (*_, values) in zip(share.leaves, _tensors(table, share.leaves), strict=True):
+                if values.dtype.kind == "f" and not np.isfinite(values).all():
+                    found.add(leaf.path[0])
+    return sorted(found)
+
+
+def digest_of(epochs: Epochs | JoinedEpochs, first_share: int) -> Digest:
+    rows = order = 0
+    for index, share in enumerate(epochs.shares, first_share):
+        # Row groups are shuffled whole, so their sizes bear on the order too.
+        sizes = [piece.stop - piece.start for piece in share.reader.arguments[1]]
+        crc = zlib.crc32(repr((index, share.seed, share.seed and sizes)).encode())
+        for table in share.reader.in_order():
+            hashes = hash_rows(list(_tensors(table, share.leaves)))
+            rows, crc = rows + int(hashes.sum()), zlib.crc32(hashes.tobytes(), crc)
+        order += crc
+    return Digest(rows % 2**64, order)
+
+
+def hash_rows(tensors: Sequence[Sequence[Any]]) -> _Hashes:
+    """Each tensor is given as its row splits, outermost first, and then its values."""
+    columns = []
+    with tf.device("CPU:0"):
+        for *levels, values in tensors:
+            hashes = _fingerprint(_rounded(values))
+            for splits in map(np.asarray, reversed(levels)):
+                within = np.arange(len(hashes)) - np.repeat(splits[:-1], np.diff(splits))
+                placed = _fingerprint(np.stack([hashes, within.astype(np.uint64)], 1))
+                sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(placed)])
+                hashes = sums[splits[1:]] - sums[splits[:-1]]
+            columns.append(hashes)
+        return _fingerprint(np.stack(columns, 1))
+
+
+def _rounded(values: Any) -> Any:
+    """Floats to about four digits, since Spark may add up a sum in another order each time."""
+    if tf.is_tensor(values) and values.dtype.is_floating:
+        values = tf.cast(values, tf.float32).numpy()
+    if not (isinstance(values, np.ndarray) and values.dtype.kind == "f"):
+        return values
+    with np.errstate(over="ignore"):
+        return (values.astype(np.float32).view(np.uint32) + (1 << 10)) >> 11
+
+
+def _fingerprint(values: Any) -> _Hashes:
+    if 0 in values.shape:
+        return np.zeros(values.shape[0], np.uint64)
+    return tf.fingerprint(values).numpy().view(np.uint64)[:, 0]
