@@ -1,20 +1,24 @@
-"""How reading grows with rows, workers and files.
+"""How reading grows with rows, columns, workers and files, and what checksums cost.
 
 python -m benchmarks.reading_at_scale
 """
 
+import collections
 import pickle
 import resource
 import subprocess
 import sys
 import tempfile
+import time
 
+import numpy as np
 import psutil
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 import sparktf
-from benchmarks.measuring import report, seconds, session
-from sparktf.io._parquet._source import File, ParquetSource
+from benchmarks.measuring import in_turns, report, seconds, session
+from sparktf.io._parquet._source import File, ParquetSource, open_file
 
 
 def read_once(converter):
@@ -57,6 +61,42 @@ def rows_and_workers(folder):
     report(f"of 8 workers, the busiest reads {max(shares):.2f}x its share of the bytes")
 
 
+def columns(folder):
+    found = []
+    for count in (200, 2000):
+        values = [f"float(rand({at})) c{at}" for at in range(count)]
+        df = session().range(0, 20_000, 1, 2).selectExpr(*values)
+        converter, epochs = sparktf.make_spark_converter(df, cache_dir=folder), []
+        for _ in range(3):
+            dataset, times = converter.dataset(256, shuffle=True), [time.process_time()]
+            for _ in range(2):
+                collections.deque(dataset, maxlen=0)
+                times.append(time.process_time())
+            epochs.append(np.diff(times))
+        found.append(np.median(epochs, axis=0))
+        report(f"{count} columns: {found[-1].round(2)} s of processor time, first and second epoch")
+    report(f"ten times the columns: {(found[1] / found[0]).round(1)} times that")
+
+
+def checksums(folder):
+    from benchmarks.reading import IMAGES, WIDE
+
+    for name, values, rows in (("wide", WIDE, 1_000_000), ("images", IMAGES, 40_000)):
+        df = session().range(0, rows, 1, 1).selectExpr(*values)
+        converter = sparktf.make_spark_converter(df, cache_dir=folder)
+        url, names = converter.file_urls[0], converter.columns
+
+        def verified(url=url, names=names):
+            collections.deque(open_file(url).batches(4096, names), maxlen=0)
+
+        def plain(url=url):
+            file = pq.ParquetFile(url.removeprefix("file://"))
+            collections.deque(file.iter_batches(4096, use_threads=False), maxlen=0)
+
+        took = in_turns({"verified": verified, "plain": plain}, 9)
+        report(f"{name}: decoding with checksums takes {took['verified'] / took['plain']:.2f}x")
+
+
 def planning():
     files = [
         File(f"part-{at:06d}.parquet", 1 << 27, 0, (100_000 + at % 7,) * 4) for at in range(100_000)
@@ -76,5 +116,6 @@ if __name__ == "__main__":
         read_once(pickle.load(sys.stdin.buffer))
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            rows_and_workers(scratch)
+            for measure in (rows_and_workers, columns, checksums):
+                measure(scratch)
         planning()

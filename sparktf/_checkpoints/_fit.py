@@ -52,6 +52,7 @@ class Training:
     facts: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # a subject and its value
     orders: Sequence[int] = ()  # digests of the order in which the rows are read
     epochs: int = 0
+    is_wide: bool = False  # release 0.1.0 cut a table of so many columns into other row groups
 
 
 @dataclass(frozen=True)
@@ -89,11 +90,7 @@ class Checkpoints:
             where, progress = f"{self._url}/{entry.name}", Progress(**facts["progress"])
             require_same(facts["model"], self._identity, where, "Pass a new checkpoint_dir.")
             self._require_same_training(facts.get("training", {}), progress, where)
-            orders = list(self._training.orders)
-            is_same_order = facts["workers"] == self._steps.layout and (
-                len(saved := facts.get("orders", ())) != len(orders) or saved == orders
-            )
-            if entry.point == _files.Point.BATCH and not is_same_order:
+            if entry.point == _files.Point.BATCH and not self._reads_in_same_order(facts):
                 continue
             if (
                 progress.finished
@@ -111,6 +108,14 @@ class Checkpoints:
                 progress.stopped, self._final = True, arrays
             return progress
         return fresh
+
+    def _reads_in_same_order(self, facts: Mapping[str, Any]) -> bool:
+        if facts["workers"] != self._steps.layout:
+            return False
+        if "orders" not in facts:
+            return not self._training.is_wide
+        saved, found = facts["orders"], list(self._training.orders)
+        return len(saved) != len(found) or saved == found  # a large table has no digest
 
     def _require_same_training(
         self, saved: Mapping[str, str], progress: Progress, where: str

@@ -13,7 +13,7 @@ from sparktf._checks import whole_number
 from sparktf._platform import dataframes, folders, paths, sessions, storage
 from sparktf.errors import DataError
 from sparktf.io import _petastorm
-from sparktf.io._parquet import CODECS, ROW_GROUP_BYTES, ParquetSource, survey, write_cache
+from sparktf.io._parquet import CODECS, ParquetSource, default_group_bytes, survey, write_cache
 from sparktf.io._reading import Table
 from sparktf.io._schema import Leaf, nulls_message, require_supported
 
@@ -107,7 +107,8 @@ def make_spark_converter(
 
     Args:
         df: A DataFrame, or the path or URL of Parquet files, which are read in place.
-        parquet_row_group_size_bytes: The size of the cache's row groups; 2 MiB by default.
+        parquet_row_group_size_bytes: The size of the cache's row groups: by default 2 MiB, or
+            16 KiB for each column if that is more.
         compression_codec: The cache's compression; snappy by default.
         dtype: The type of float, double and decimal columns. None keeps doubles as doubles.
         cache_dir: Where the cache goes: by default the Spark setting `spark.sparktf.cacheDir`, or
@@ -122,7 +123,7 @@ def make_spark_converter(
     codec = (compression_codec or "snappy").lower()
     if codec not in CODECS:
         raise ValueError(f"compression_codec must be one of {CODECS}, not {codec!r}.")
-    group_bytes = ROW_GROUP_BYTES
+    group_bytes = None
     if parquet_row_group_size_bytes is not None:
         group_bytes = whole_number("parquet_row_group_size_bytes", parquet_row_group_size_bytes)
     if engine == "petastorm":
@@ -138,6 +139,7 @@ def make_spark_converter(
     if engine == "petastorm":
         df = _petastorm.with_petastorm_types(df, dtype)
     parent = folders.parent_folder(df.sparkSession, cache_dir)
+    group_bytes = group_bytes or default_group_bytes(len(df.columns))
     cache, source = write_cache(df, parent, group_bytes, codec)
     _warn_of_nulls(source)
     return SparkDatasetConverter(source, dtype, cache, engine)

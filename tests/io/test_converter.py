@@ -185,3 +185,17 @@ def test_all_columns_with_nulls_are_named_at_once_and_early(tmp_path, caplog):
     assert all(f"'{name}'" in caplog.text for name in "abc") and "whole" not in caplog.text
     with pytest.raises(DataError, match=r"The columns 'a', 'b' have nulls at b\[\], and"):
         converter.dataset(2, fill={"c": ""})
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_many_columns_keep_their_names_and_rows(tmp_path, shuffle):
+    ids, kinds = np.arange(9000), ("int64", "float32", "bool")
+    table = {f"{k}{n}": (ids * n % 11).astype(k) for n in range(70) for k in kinds}
+    table.update(id=ids, text=ids.astype(str), pair=[[n, -n] for n in ids])
+    pq.write_table(pa.table(table), tmp_path / "t", row_group_size=7000)
+    converter = make_spark_converter(tmp_path / "t")
+    parts = [columns(converter.dataset(999, shuffle=shuffle, shard=(n, 2))) for n in range(2)]
+    order = np.argsort(parts[0]["id"] + parts[1]["id"])
+    for name, want in table.items():
+        found = np.array(parts[0][name] + parts[1][name])[order]
+        np.testing.assert_array_equal(found, np.array(want).astype(found.dtype), name)

@@ -16,6 +16,7 @@ from sparktf._training.loop._inputs import InputData
 from sparktf._training.strategy import Workers, from_each
 from sparktf.io._reading import (
     MOST_READ_BYTES,
+    WIDE_COLUMNS,
     Digest,
     converter_datasets,
     digest_of,
@@ -35,9 +36,11 @@ def record(
     if not data.own:
         settings["the number of steps in an epoch"] = given.steps_per_epoch or data.steps
     facts.update({name: (name, str(value)) for name, value in settings.items()})
+    is_wide = False
     for at, origin in enumerate(o for o in converter_datasets(data.adapted.dataset) if o.epochs):
         reader = origin.epochs.shares[0].reader
         source, _, leaves, _ = reader.arguments
+        is_wide |= len(source.schema) > WIDE_COLUMNS
         columns = list(dict.fromkeys(leaf.path[0] for leaf in leaves))
         facts[f"rows {at}"] = ("the data's number of rows", str(source.rows))
         facts[f"columns {at}"] = ("the data's columns", str(columns))
@@ -54,7 +57,7 @@ def record(
         rows, order = _joined(workers, Digest(int(hashes.sum()), zlib.crc32(hashes.tobytes())))
         facts[f"arrays {at}"] = ("the digest of the data's arrays", f"{rows:016x}")
         orders.append(order)
-    return Training(facts, orders, epochs)
+    return Training(facts, orders, epochs, is_wide)
 
 
 def _joined(workers: Workers, own: Digest) -> Digest:

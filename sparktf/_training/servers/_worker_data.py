@@ -138,8 +138,8 @@ class DatasetRegistry:
         if chunk is not None:
             return chunk
         del self._streams[int(handle)]
-        empty = zip(epochs.reader.empty().columns, epochs.leaves, strict=True)
-        parts = [part for column, leaf in empty for part in unpack_leaf(arrow.plain(column), leaf)]
+        empty = zip(epochs.reader.empty().columns, epochs.reader.bundles, strict=True)
+        parts = [part for column, b in empty for part in unpack_leaf(arrow.plain(column), b.leaf)]
         return np.zeros(2, np.int64), *parts
 
     def _spill(self, signed: bytes | NDArray[np.object_]) -> NDArray[np.uint8]:

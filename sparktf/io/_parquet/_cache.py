@@ -11,15 +11,20 @@ from sparktf._platform import sessions, storage
 from sparktf._platform.folders import CACHE_REMEDY, new_folder, not_shared
 from sparktf.io._parquet._source import ParquetSource
 from sparktf.io._parquet._survey import survey_cache
+from sparktf.io._reading import WIDE_COLUMNS
 
 # Small row groups let a worker read little beyond its own share.
-ROW_GROUP_BYTES = 2 << 20
+_ROW_GROUP_BYTES = 2 << 20
 CODECS = ("uncompressed", "none", "snappy", "gzip", "lz4", "zstd")
 # The defaults refuse old dates, or shift them to a calendar that only Spark reads.
 _TIME_SETTINGS = {
     "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",
     "spark.sql.parquet.datetimeRebaseModeInWrite": "CORRECTED",
 }
+
+
+def default_group_bytes(columns: int) -> int:
+    return min(_ROW_GROUP_BYTES * max(columns, WIDE_COLUMNS) // WIDE_COLUMNS, 128 << 20)
 
 
 def write_cache(

@@ -21,7 +21,13 @@ if TYPE_CHECKING:
         require_no_row_counting,
         whole_batches,
     )
-    from sparktf.io._reading._reader import BLOCK_BYTES, CHUNK_BYTES, WINDOW_BYTES, BlockReader
+    from sparktf.io._reading._reader import (
+        BLOCK_BYTES,
+        CHUNK_BYTES,
+        WIDE_COLUMNS,
+        WINDOW_BYTES,
+        BlockReader,
+    )
     from sparktf.io._reading._sharding import (
         EqualBatches,
         Piece,
@@ -59,7 +65,13 @@ else:  # only some of them may import TensorFlow
                 "require_no_row_counting",
                 "whole_batches",
             ],
-            "_reader": ["BLOCK_BYTES", "BlockReader", "CHUNK_BYTES", "WINDOW_BYTES"],
+            "_reader": [
+                "BLOCK_BYTES",
+                "BlockReader",
+                "CHUNK_BYTES",
+                "WIDE_COLUMNS",
+                "WINDOW_BYTES",
+            ],
             "_sharding": [
                 "EqualBatches",
                 "Piece",
@@ -84,6 +96,7 @@ __all__ = [
     "BLOCK_BYTES",
     "CHUNK_BYTES",
     "MOST_READ_BYTES",
+    "WIDE_COLUMNS",
     "WINDOW_BYTES",
     "BlockReader",
     "Digest",

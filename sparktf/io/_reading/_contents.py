@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from sparktf._platform import arrow
 from sparktf.io._reading import _packing
 from sparktf.io._reading._tf_dataset import Epochs, JoinedEpochs
-from sparktf.io._schema import Leaf
 
 MOST_READ_BYTES = 1 << 30
 _Hashes = NDArray[np.uint64]
@@ -27,8 +26,8 @@ class Digest(NamedTuple):
     order: int
 
 
-def _tensors(table: pa.Table, leaves: Sequence[Leaf]) -> Iterator[list[NDArray[Any]]]:
-    for column, leaf in zip(table.columns, leaves, strict=True):
+def _tensors(table: pa.Table, share: Epochs) -> Iterator[list[NDArray[Any]]]:
+    for column, (leaf, _) in zip(table.columns, share.reader.bundles, strict=True):
         yield list(_packing.unpack_leaf(arrow.plain(column), leaf))
 
 
@@ -37,9 +36,11 @@ def non_finite_columns(epochs: Epochs | JoinedEpochs) -> list[str]:
     found = set()
     for share in epochs.shares:
         for table in share.reader.read_so_far(MOST_READ_BYTES):
-            for leaf, (*_, values) in zip(share.leaves, _tensors(table, share.leaves), strict=True):
-                if values.dtype.kind == "f" and not np.isfinite(values).all():
-                    found.add(leaf.path[0])
+            pairs = zip(share.reader.bundles, _tensors(table, share), strict=True)
+            for (_, members), (*_, values) in pairs:
+                if values.dtype.kind == "f":
+                    is_finite = np.isfinite(values).reshape(-1, len(members)).all(axis=0)
+                    found |= {share.leaves[at].path[0] for at in np.compress(~is_finite, members)}
     return sorted(found)
 
 
@@ -50,7 +51,7 @@ def digest_of(epochs: Epochs | JoinedEpochs, first_share: int) -> Digest:
         sizes = [piece.stop - piece.start for piece in share.reader.arguments[1]]
         crc = zlib.crc32(repr((index, share.seed, share.seed and sizes)).encode())
         for table in share.reader.in_order():
-            hashes = hash_rows(list(_tensors(table, share.leaves)))
+            hashes = hash_rows(list(_tensors(table, share)))
             rows, crc = rows + int(hashes.sum()), zlib.crc32(hashes.tobytes(), crc)
         order += crc
     return Digest(rows % 2**64, order)

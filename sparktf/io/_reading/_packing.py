@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,36 @@ from numpy.typing import NDArray
 
 from sparktf._platform import arrow
 from sparktf.io._schema import STRING, Flat, Leaf
+
+_FEWEST_BUNDLED = 64
+
+
+class Bundle(NamedTuple):
+    """What is stored and shuffled as one column: one leaf, or many numbers side by side."""
+
+    leaf: Leaf
+    members: list[int]  # their places among all leaves
+
+
+def bundles(leaves: Sequence[Leaf]) -> list[Bundle]:
+    """A wider table has fewer rows in a block, so a cost for each column would grow twice over."""
+    scalars = defaultdict(list)
+    for at, leaf in enumerate(leaves):
+        if not leaf.dims and leaf.dtype != STRING:
+            scalars[leaf.dtype].append(at)
+    joined = [
+        Bundle(Leaf((), (), dtype, (len(members),)), members)
+        for dtype, members in scalars.items()
+        if len(members) >= _FEWEST_BUNDLED
+    ]
+    taken = {at for bundle in joined for at in bundle.members}
+    return [Bundle(leaf, [at]) for at, leaf in enumerate(leaves) if at not in taken] + joined
+
+
+def pack_bundle(flats: Sequence[Flat], bundle: Bundle) -> pa.Array:
+    if len(flats) == 1:
+        return pack(flats[0], bundle.leaf)
+    return pack(Flat(np.stack([flat.values for flat in flats]).T.ravel()), bundle.leaf)
 
 
 def _row_items(leaf: Leaf) -> int:

@@ -24,7 +24,9 @@ from sparktf.io._schema import ITEM, STRING, Leaf, ValueFacts, flatten_leaf
 BLOCK_BYTES = 1 << 20  # the unit that is shuffled across files
 CHUNK_BYTES = 4 << 20  # the unit that crosses into TensorFlow
 WINDOW_BYTES = 64 << 20  # rows are shuffled within this
+WIDE_COLUMNS = 128  # beyond these, row groups grow with the columns, since each costs a call
 _READ_AHEAD = 4
+_WIDE_ROWS = 4096  # decoded at a time from a table of many columns
 
 
 class Rows:
@@ -92,6 +94,7 @@ class BlockReader:
     ) -> None:
         self.arguments = (source, pieces, leaves, fill)
         self._source, self._leaves, self._fill = source, leaves, fill
+        self.bundles = _packing.bundles(leaves)
         self._columns = list(dict.fromkeys(leaf.path[0] for leaf in leaves))
         self._pieces = {piece.group: piece for piece in pieces}
         self._locks = {piece.group: threading.Lock() for piece in pieces}
@@ -120,11 +123,12 @@ class BlockReader:
         return [Piece(piece.group, edges[at], edges[at + 1]) for at in range(count)]
 
     def _pack(self, table: pa.Table) -> pa.Table:
-        arrays = []
-        for leaf in self._leaves:
-            name = leaf.path[0]
-            flat = flatten_leaf(table.column(name), leaf, self._fill.get(name))
-            arrays.append(_packing.pack(flat, leaf))
+        columns = dict(zip(table.column_names, table.columns, strict=True))
+        flats = [
+            flatten_leaf(columns[leaf.path[0]], leaf, self._fill.get(leaf.path[0]))
+            for leaf in self._leaves
+        ]
+        arrays = [_packing.pack_bundle([flats[at] for at in b.members], b) for b in self.bundles]
         return pa.Table.from_arrays(arrays, names=[str(at) for at in range(len(arrays))])
 
     def empty(self) -> pa.Table:
@@ -133,9 +137,14 @@ class BlockReader:
         )
 
     def _decode(self, piece: Piece, blocks: Sequence[Piece]) -> Iterator[pa.Buffer]:
-        rows = Rows(self._source.read(piece, self._columns, self._block_rows))
-        for block in blocks:
-            yield arrow.serialize(self._pack(rows.take(block.stop - block.start)))
+        if len(self.bundles) == len(self._leaves):
+            rows = Rows(self._source.read(piece, self._columns, self._block_rows))
+            tables = (self._pack(rows.take(block.stop - block.start)) for block in blocks)
+        else:  # a call for each column of each block would cost more than the values
+            count = max(self._block_rows, min(_WIDE_ROWS, WINDOW_BYTES // 2 // self.row_bytes))
+            rows = Rows(map(self._pack, self._source.read(piece, self._columns, count)))
+            tables = (rows.take(block.stop - block.start).combine_chunks() for block in blocks)
+        return map(arrow.serialize, tables)
 
     def _load(self, block: Piece) -> pa.Buffer | bytes:
         with self._locks[block.group]:

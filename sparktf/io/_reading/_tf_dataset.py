@@ -45,7 +45,7 @@ class Epochs:
             for done in range(0, batches.steps, most):
                 steps = min(most, batches.steps - done)
                 table = rows.take(steps * batches.size) if batches.size else self.reader.empty()
-                yield _chunk(table, self.leaves, steps, batches.size)
+                yield _chunk(table, self.shares[0].reader.bundles, steps, batches.size)
 
     def _tables(self) -> Iterator[pa.Table]:
         """Epoch after epoch, for as long as `schedule` asks for rows."""
@@ -83,12 +83,14 @@ class JoinedEpochs:
                 step_of_row = np.concatenate([np.repeat(np.arange(steps), n) for n in sizes])
                 table = pa.concat_tables(taken) if taken else reader.empty()
                 table = table.take(np.argsort(step_of_row, kind="stable"))
-                yield _chunk(table, self.leaves, steps, sum(sizes))
+                yield _chunk(table, self.shares[0].reader.bundles, steps, sum(sizes))
 
 
-def _chunk(table: pa.Table, leaves: Sequence[Leaf], steps: int, size: int) -> tuple[Any, ...]:
+def _chunk(
+    table: pa.Table, bundles: Sequence[_packing.Bundle], steps: int, size: int
+) -> tuple[Any, ...]:
     parts: list[Any] = [np.array([steps, size], np.int64)]
-    for column, leaf in zip(table.columns, leaves, strict=True):
+    for column, (leaf, _) in zip(table.columns, bundles, strict=True):
         parts += _packing.unpack_leaf(arrow.plain(column), leaf)
     return tuple(parts)
 
@@ -166,22 +168,26 @@ def set_chunk_source(source: Callable[[Epochs, Sequence[tf.TensorSpec]], tf.data
 def cut_batches(epochs: Epochs | JoinedEpochs, arrange: Callable[[list[Any]], Any]) -> Any:
     """`arrange` puts one tensor for each leaf, with two leading dimensions, into an element."""
 
+    bundles = _packing.bundles(epochs.leaves)
+
     @tf.autograph.experimental.do_not_convert
     def cut(shape: Any, *components: Any) -> Any:
-        stream, tensors = iter(components), []
-        for leaf in epochs.leaves:
+        stream = iter(components)
+        tensors: dict[int, Any] = {}
+        for leaf, members in bundles:
             rows = _packing.to_tensor(stream, leaf)
             if leaf.ragged_rank:
                 splits = tf.range(shape[0] + 1) * shape[1]
-                tensors.append(tf.RaggedTensor.from_row_splits(rows, splits, validate=False))
+                stacked = tf.RaggedTensor.from_row_splits(rows, splits, validate=False)
             else:
                 stacked = tf.reshape(rows, tf.concat([shape, tf.constant(leaf.dims, tf.int64)], 0))
                 stacked.set_shape((None, None, *leaf.dims))
-                tensors.append(stacked)
-        return tf.data.Dataset.from_tensor_slices(arrange(tensors))
+            parts = tf.unstack(tf.transpose(stacked, [2, 0, 1])) if len(members) > 1 else [stacked]
+            tensors.update(zip(members, parts, strict=True))
+        return tf.data.Dataset.from_tensor_slices(arrange([tensors[at] for at in sorted(tensors)]))
 
     specs = [tf.TensorSpec([2], tf.int64)]
-    for leaf in epochs.leaves:
+    for leaf, _ in bundles:
         specs += _packing.component_specs(leaf)
     source = (
         _chunk_source(epochs, specs)

@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame, SparkSession
 
 from sparktf._context import Role
 from sparktf._platform import arrow, dataframes, jobs, messages
-from sparktf.io._reading import BLOCK_BYTES, CHUNK_BYTES, even_shares
+from sparktf.io._reading import BLOCK_BYTES, CHUNK_BYTES, WIDE_COLUMNS, even_shares
 from sparktf.runner._protocol import Topology
 
 _PARTS = messages.schema("route", "frame", "share")
@@ -31,7 +31,8 @@ def route(
     routed = []
     for number, (df, is_evaluated) in enumerate(frames):
         whole = [keys[task] for task in topology.ranks(Role.EVALUATOR) if is_evaluated]
-        split = functools.partial(_split_rows, number, shares, whole, size)
+        block = BLOCK_BYTES * max(len(df.columns), WIDE_COLUMNS) // WIDE_COLUMNS
+        split = functools.partial(_split_rows, number, shares, whole, block, size)
         routed.append(dataframes.by_position(df).mapInArrow(split, _PARTS))
     return functools.reduce(lambda a, b: a.union(b), routed).repartition(tasks, "route")
 
@@ -40,13 +41,14 @@ def _split_rows(
     frame: int,
     keys: Sequence[int],
     whole: Sequence[int],
+    block_bytes: int,
     part_bytes: int,
     batches: Iterable[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
     """`keys` has the route of each share, and `whole` those that get every row as share 0."""
     sender = messages.Sender(part_bytes)
     turn = sender.partition
-    for batch in _gathered(batches, min(BLOCK_BYTES * len(keys), 16 * CHUNK_BYTES)):
+    for batch in _gathered(batches, min(block_bytes * len(keys), 16 * CHUNK_BYTES)):
         start = 0
         for offset, rows in enumerate(even_shares(len(batch), len(keys))):
             if rows:
