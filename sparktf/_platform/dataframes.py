@@ -92,9 +92,11 @@ def arrow_schema(schema: StructType) -> pa.Schema:
 def to_table(df: DataFrame) -> pa.Table:
     if hasattr(type(df), "toArrow"):
         return df.toArrow()
+    older: Any = df
     if is_connect(df):
-        return df._to_table()[0]  # type: ignore[operator]
-    return pa.Table.from_batches(df._collect_as_arrow(), arrow_schema(df.schema))  # type: ignore[operator]
+        client = older.sparkSession.client
+        return client.to_table(older._plan.to_proto(client))[0]
+    return pa.Table.from_batches(older._collect_as_arrow(), arrow_schema(df.schema))
 
 
 def from_table(spark: SparkSession, table: pa.Table) -> DataFrame:

@@ -173,7 +173,7 @@ def build_vocabulary(
     size = int(min(starts[-1], room or starts[-1]))
     if not size:
         raise DataError(f"Column {column!r} has no id that occurs at least {min_count} times.")
-    start = F.array(*(F.lit(int(n)).cast("long") for n in starts))[part]
+    start = F.get(F.array(*(F.lit(int(n)).cast("long") for n in starts)), part)
     rows = frozen.withColumn("index", start + F.col("place") % (1 << 33) + 1)
     kept = known & (F.col("index") <= size)
     unknown = rows.where(~kept).agg(F.sum("count")).collect()[0][0]

@@ -22,7 +22,7 @@ NODES = [
 # These belong to Python, to Spark, or to a folder of Parquet files.
 OF_OTHERS = re.compile(
     r"_(asdict|replace|exit|current_frames|run_exitfuncs|sparktf_\w+|j(sc|df|vm|sparkSession)|"
-    r"to_table|collect_as_arrow|active_spark_context|ensure_initialized|set|setDefault|resetUid|"
+    r"plan|collect_as_arrow|active_spark_context|ensure_initialized|set|setDefault|resetUid|"
     r"defaultParamMap|"
     r"copyValues|paramMap|dummy|conn_info|root_directory|getOrCreate|setTaskContext|"
     r"is_running_on_worker|value|accumulatorRegistry|SUCCESS|common_metadata|view|self_)"
