@@ -199,3 +199,14 @@ def test_many_columns_keep_their_names_and_rows(tmp_path, shuffle):
     for name, want in table.items():
         found = np.array(parts[0][name] + parts[1][name])[order]
         np.testing.assert_array_equal(found, np.array(want).astype(found.dtype), name)
+
+
+def test_what_reading_would_find_is_raised_before_it(tmp_path):
+    nanos = pa.array([1000, 1001], pa.timestamp("ns"))
+    pq.write_table(pa.table({"s": [{"a": 1}] * 2, "t": nanos}), tmp_path / "a", version="2.6")
+    pq.write_table(pa.table({"s": [{"a": 1, "b": 2}] * 2, "t": nanos}), tmp_path / "b")
+    converter = make_spark_converter(tmp_path)
+    with pytest.raises(DataError, match="'s' has nulls at s.b"):
+        converter.dataset(2, features="s")
+    with pytest.raises(DataError, match="'t' has timestamps that microseconds cannot hold"):
+        converter.dataset(2, features="t")

@@ -27,6 +27,7 @@ _LEFT_OUT = {
     *("function", "output_shape", "mask", "layer", "layers", "backward_layer", "cell", "cells"),
 }
 _MOST_SHOWN = 8
+_LARGEST_CONSTANT = 10_000
 
 
 class Fact(NamedTuple):
@@ -66,7 +67,12 @@ def _own_config(keras: KerasFlavour, layer: Layer) -> Mapping[str, Any]:
     if hasattr(layer, "vocabulary_size"):  # its config would list a million ids
         return {"vocabulary_size": layer.vocabulary_size()} if is_stock else {}
     holds_others = isinstance(layer, (keras.api.Model, keras.api.utils.FeatureSpace))
-    return _config(layer) if is_stock and not holds_others else {}
+    if not is_stock or holds_others:
+        return {}
+    initializer = keras.api.initializers.Constant
+    constants = [held.value for held in vars(layer).values() if isinstance(held, initializer)]
+    # Its config would list every number of a pretrained table. Rank 0's weights are used anyway.
+    return {} if any(np.size(value) > _LARGEST_CONSTANT for value in constants) else _config(layer)
 
 
 def _config(thing: Any) -> Mapping[str, Any]:

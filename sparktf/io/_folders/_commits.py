@@ -26,9 +26,10 @@ def require_finished(url: str, seen: Collection[str]) -> None:
         )
 
 
-def require_plain_table(url: str, seen: Collection[str]) -> None:
+def require_plain_table(url: str, chosen: Collection[str], seen: Collection[str]) -> None:
     """`seen` are the files that were listed below `url`. A pattern lists only some of them."""
-    is_below = any(map(_TABLE_FORMATS.search, seen))
+    roots = tuple({name[: log.end(1)] for name in seen if (log := _TABLE_FORMATS.search(name))})
+    is_below = "" in roots or any(name.startswith(roots) for name in chosen)
     if is_below or any(map(_has_table_log, _possible_roots(url, "" in seen))):
         raise DataError(
             f"{url} belongs to a Delta, Hudi or Iceberg table, whose files include deleted rows. "
@@ -41,7 +42,8 @@ def _possible_roots(url: str, is_file: bool) -> Iterator[str]:
     url = posixpath.dirname(url) if is_file else url
     yield url
     while "=" in (name := posixpath.basename(url)) or name == "data":
-        url = posixpath.dirname(url)
+        if "/" not in (url := posixpath.dirname(url)):
+            return
         yield url
 
 

@@ -43,7 +43,6 @@ def list_table(url: str, spark: SparkSession | None, ignore_case: bool) -> Listi
     base, pattern = patterns.split(url)
     inner, seen = _below_pattern(base, pattern) if pattern else _below_folder(base)
     _commits.require_finished(base, seen)
-    _commits.require_plain_table(base, seen)
     is_sink = not pattern and any(name.startswith(_SINK_LOG) for name in seen)
     # For a pattern Spark reads no sink's log, so it could only tell what we know, and it would
     # print a stack trace as it looked for one.
@@ -63,6 +62,7 @@ def list_table(url: str, spark: SparkSession | None, ignore_case: bool) -> Listi
         if _is_data(inner[name], seen[name])
     )
     names = _at_table_depth(names, inner)
+    _commits.require_plain_table(base, names, seen)
     _commits.require_committed(base, names, seen)
     if not is_sink:
         _warn_of_others(url, names, inner, seen)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ from sparktf.io._parquet._read_rules import ReadRules
 from sparktf.io._parquet._source import File, ParquetSource
 from sparktf.io._schema import (
     FLOAT32_LIMIT,
+    ITEM,
+    FieldPath,
     Profile,
     ValueFacts,
     merge_facts,
@@ -39,7 +42,7 @@ class _Findings:
     files: list[File] = field(default_factory=list)
     profile: Profile = field(default_factory=dict)
     types: dict[str, pa.DataType] = field(default_factory=dict)
-    rows: dict[str, int] = field(default_factory=dict)  # of the files that have the column
+    rows: Counter[FieldPath] = field(default_factory=Counter)  # of the files that have the field
     spellings: dict[str, str] = field(default_factory=dict)
 
     def spelled(self, name: str) -> str:
@@ -51,7 +54,8 @@ class _Findings:
             kind = other.types[given]
             known = self.types.get(name, kind)
             self.types[name] = common_type(name, known, kind, other.files[0].name, self.ignore_case)
-            self.rows[name] = self.rows.get(name, 0) + other.rows[given]
+        for path, rows in other.rows.items():
+            self.rows[path and (names[path[0]], *path[1:])] += rows
         self.files += other.files
         facts = (((names[path[0]], *path[1:]), seen) for path, seen in other.profile.items())
         merge_facts(self.profile, facts)
@@ -84,9 +88,11 @@ def _survey(
         shipping.prepare(spark)
         parts = jobs.run_tasks(spark, lambda at: work(files[edges[at] : edges[at + 1]]), tasks)
         found = functools.reduce(_Findings.add, parts)
-    total = sum(sum(file.group_rows) for file in found.files)
-    absent = [name for name, rows in found.rows.items() if rows < total]
-    merge_facts(found.profile, (((name,), ValueFacts(nulls=True)) for name in absent))
+    for path, rows in found.rows.items():
+        if (
+            path and (len(path) == 1 or path[-1] != ITEM) and rows < found.rows[path[:-1]]
+        ):  # some files lack it
+            merge_facts(found.profile, [(path, ValueFacts(nulls=True))])
     _add_partitions(found, listing.partitions)
     schema = pa.schema(found.types)
     return ParquetSource(listing.url, schema, found.profile, found.files, found.ignore_case)
@@ -110,7 +116,6 @@ def _survey_file(root: str, rules: ReadRules, file: File) -> _Findings:
             rules.ignore_case,
             [file._replace(group_rows=rows, footer_crc=opened.footer_crc())],
             types=dict(zip(schema.names, schema.types, strict=True)),
-            rows=dict.fromkeys(schema.names, footer.num_rows),
         )
         leaves = [footer.schema.column(i) for i in range(footer.num_columns)]
         flat = {leaf.name: i for i, leaf in enumerate(leaves) if leaf.path == leaf.name}
@@ -128,7 +133,10 @@ def _survey_file(root: str, rules: ReadRules, file: File) -> _Findings:
                 for name in undecided:
                     merge_facts(found.profile, observe_values(batch.column(name), (name,)))
         for name, problem in rules.changed_columns(opened):
-            merge_facts(found.profile, [((name,), ValueFacts(problem=f"{problem} in {url}"))])
+            problem += f" in {url}. Read it with Spark and pass the DataFrame."
+            merge_facts(found.profile, [((name,), ValueFacts(problem=problem))])
+        paths = [(), *((name,) for name in schema.names), *found.profile]
+        found.rows.update(dict.fromkeys(paths, footer.num_rows))
         return found
 
 
@@ -147,6 +155,8 @@ def _from_statistics(
     groups: Sequence[pq.RowGroupMetaData], index: int, kind: pa.DataType
 ) -> ValueFacts | None:
     """A flat column's facts from the footer, or None where the values must be read."""
+    if pa.types.is_timestamp(kind) and kind.unit == "ns":
+        return None
     nulls, size, is_double = False, 0, pa.types.is_float64(kind)
     for group in groups:
         chunk = group.column(index)

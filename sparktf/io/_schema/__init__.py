@@ -17,6 +17,7 @@ from sparktf.io._schema._from_tensors import arrow_type, named_parts, tensor_to_
 from sparktf.io._schema._profile import (
     FLOAT32_LIMIT,
     ITEM,
+    FieldPath,
     Profile,
     ValueFacts,
     merge_facts,
@@ -27,6 +28,7 @@ __all__ = [
     "FLOAT32_LIMIT",
     "ITEM",
     "STRING",
+    "FieldPath",
     "Flat",
     "Leaf",
     "Profile",

@@ -6,6 +6,7 @@ A column becomes one `Leaf` for each tensor in it: one for a number or an array,
 from __future__ import annotations
 
 import difflib
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from sparktf._platform import arrow
 from sparktf.errors import DataError
 from sparktf.io._schema._profile import (
     ITEM,
+    TOO_FINE,
     FieldPath,
     Profile,
     ValueFacts,
@@ -141,9 +143,7 @@ def plan_columns(
         name = leaf.path[0]
         kind, seen = arrow.plain_type(kind), profile.get(leaf.path, ValueFacts())
         if seen.problem:
-            raise DataError(
-                f"Column {name!r} has {seen.problem}. Read it with Spark and pass the DataFrame."
-            )
+            raise DataError(f"Column {name!r} has {seen.problem}")
         if seen.nulls and fill is None:
             nulls.setdefault(name, leaf.path)
         elif arrow.is_sequence(kind):
@@ -231,9 +231,7 @@ def _convert(array: pa.Array, dtype: str, name: str) -> Any:
         try:
             array = array.cast(pa.timestamp("us", kind.tz)).view(pa.int64())
         except pa.ArrowInvalid:
-            raise DataError(
-                f"Column {name!r} has timestamps that microseconds cannot hold. Round them first."
-            ) from None
+            raise DataError(f"Column {name!r} has {TOO_FINE}") from None
     values = arrow.to_numpy(array)
     if values.dtype == dtype:
         return values
@@ -299,10 +297,11 @@ def nulls_message(paths: Sequence[FieldPath]) -> str:
         f"Column {names[0]} has" if len(names) == 1 else f"The columns {', '.join(names)} have"
     )
     fill = ", ".join([f"{name}: value" for name in names[:3]] + ["..."] * (len(names) > 3))
-    return (
+    text = (
         f"{subject} nulls{' at ' + ', '.join(places) if places else ''}, and a tensor cannot. "
         f"Pass fill={{{fill}}}, or drop those rows in Spark."
     )
+    return textwrap.fill(text, 360, break_long_words=False)  # a worker's longer lines are cut
 
 
 def _overflows(name: str, dtype: str) -> DataError:

@@ -13,6 +13,7 @@ from sparktf._platform import arrow
 # A column's name, then a field's name for each struct and ITEM for each sequence on the way down.
 FieldPath = tuple[str, ...]
 ITEM = "[]"
+TOO_FINE = "timestamps that microseconds cannot hold. Round them first."
 # The smallest double that rounds to float32's infinity.
 FLOAT32_LIMIT = float(np.finfo(np.float32).max) + 2.0**103
 
@@ -25,7 +26,7 @@ class ValueFacts(NamedTuple):
     longest: int | None = None
     beyond_float32: bool = False
     size: int = 0  # items of a sequence, or bytes of a string, in all
-    problem: str = ""  # why the column cannot be read as Spark would read it
+    problem: str = ""  # what it has that cannot be read, and the remedy
 
     def merge(self, other: ValueFacts) -> ValueFacts:
         return ValueFacts(
@@ -65,5 +66,8 @@ def observe_values(array: pa.Array, path: FieldPath) -> Iterable[tuple[FieldPath
         magnitude = np.abs(arrow.to_numpy(array))
         beyond = np.isfinite(magnitude[magnitude >= FLOAT32_LIMIT]).any()
         yield path, ValueFacts(nulls, beyond_float32=bool(beyond))
+    elif pa.types.is_timestamp(kind) and kind.unit == "ns":
+        is_finer = (arrow.to_numpy(array.drop_null().view(pa.int64())) % 1000).any()
+        yield path, ValueFacts(nulls, problem=TOO_FINE if is_finer else "")
     else:
         yield path, ValueFacts(nulls, size=array.nbytes if arrow.is_bytes(kind) else 0)

@@ -52,7 +52,9 @@ class Predictor:
 
     def __call__(self, feeds: Sequence[Feed], batch: Batch, strict: bool) -> pa.Array:
         names, columns = batch.names, list(map(arrow.plain, batch.columns))
-        if self.with_nulls(feeds, names, columns).all():
+        # pandas gives a column of nulls alone any type.
+        lack_a_type = not strict and any(c.null_count or "null" in str(c.type) for c in columns)
+        if lack_a_type and self.with_nulls(feeds, names, columns).all():
             return pa.nulls(len(columns[0]), self.model.result_type)
         leaves = [  # a column of the wrong type is no fault of one row
             [leaf_of(feed, names[at], columns[at].type, strict) for at in feed.columns]

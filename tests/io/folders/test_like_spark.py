@@ -103,6 +103,7 @@ def test_a_sink_gives_its_committed_files(spark, tmp_path, caplog):
 def test_files_left_out_are_reported(tmp_path, caplog):
     write(tmp_path / "a.parquet", id=[1])
     write(tmp_path / "old/a.parquet", id=[2])
+    write(tmp_path / "old/_delta_log/0.checkpoint.parquet", id=[3])
     assert len(make_spark_converter(tmp_path)) == 1 and "One is old/a.parquet" in caplog.text
 
 
