@@ -1,6 +1,9 @@
 """Through a Spark Connect server that the client starts for itself."""
 
+import fcntl
 import os
+import tempfile
+from pathlib import Path
 
 import pyspark
 import pytest
@@ -46,5 +49,8 @@ def test_through_spark_connect():
     if pyspark.__version__ < "4":  # its package holds no server
         server = jars.artifact("org.apache.spark:spark-connect_2.12:3.5.7")
         env["PYSPARK_SUBMIT_ARGS"] = f"--driver-class-path {server} pyspark-shell"
-    printed = run("-c", PROGRAM, cwd=ROOT, env=env)
+    # Such a server has a fixed port, and CI tests both stacks at once.
+    with open(Path(tempfile.gettempdir(), f"sparktf-connect-{os.getuid()}.lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        printed = run("-c", PROGRAM, cwd=ROOT, env=env)
     assert "[rank 1] trained with 2" in printed and "3 tasks at once" in printed

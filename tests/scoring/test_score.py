@@ -1,4 +1,5 @@
 import datetime
+import importlib
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -358,7 +359,8 @@ def test_a_recurrent_model_traced_beside_a_gpu_runs_on_a_cpu(spark, kind, monkey
     layer = keras.layers.Bidirectional(kind(2))
     model = keras.Sequential([keras.Input([4]), keras.layers.Reshape([4, 1]), layer])
     want = model(X).numpy()
-    monkeypatch.setattr("keras.src.backend.tensorflow.rnn._is_gpu_available", lambda: True)
+    backend = importlib.import_module("keras.src.backend.tensorflow.rnn")
+    monkeypatch.setattr(backend, "_is_gpu_available", lambda: True)
     traced = tf.function(model).get_concrete_function(X).graph.get_operations()
     assert any("Cudnn" in op.type for op in traced)
     df = spark.createDataFrame([(row,) for row in X.tolist()], "x array<float>")
