@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 import shutil
 import tempfile
@@ -137,15 +136,13 @@ def _local_file(url: str) -> Iterator[str]:
 
 
 def _compression(path: str) -> str:
-    """A plain file starts with a record's length, in eight bytes, which the file can hold."""
+    """A record's length can look like either header, but what follows it does not decompress."""
     with open(path, "rb") as file:
         start = file.read(4096)
-    if len(start) >= 12 and int.from_bytes(start[:8], "little") <= os.path.getsize(path):
-        return ""
     for name, window_bits in (("GZIP", 31), ("ZLIB", 15)):
         with contextlib.suppress(zlib.error):
             zlib.decompressobj(window_bits).decompress(start, 1 << 16)
-            return name
+            return name if len(start) >= 8 else ""
     return ""
 
 

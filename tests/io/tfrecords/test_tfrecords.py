@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from sparktf import DataError, read_tfrecords, write_tfrecords
+from sparktf.io._tfrecords._read import _compression
 from tests.sessions import session
 
 SCHEMA = "id long, `a.b` float, s string, raw binary, ns array<long>, steps array<array<float>>"
@@ -106,3 +107,12 @@ def test_partition_folders_patterns_and_every_compression(spark, tmp_path):
     assert sorted(tuples(read_tfrecords(tmp_path / "*[02]/part-*"))) == [(10,), (12,)]
     with pytest.raises(DataError, match="The folders label=... do not fit date32"):
         read_tfrecords(tmp_path, "label date")
+
+
+def test_a_length_and_a_header_are_told_apart(tmp_path):
+    """Read as a length, GZIP's header is 559,903 and ZLIB's starts with 40,056."""
+    for compression in ("", "GZIP", "ZLIB"):
+        for size in (0, 40_056, 559_903, 700_000):
+            with tf.io.TFRecordWriter(str(tmp_path / "file"), compression) as writer:
+                writer.write(np.random.RandomState(size).bytes(size))
+            assert _compression(str(tmp_path / "file")) == compression

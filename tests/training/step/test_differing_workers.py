@@ -12,6 +12,7 @@ import sparktf
 from tests.sessions import session
 from tests.training.cases import IDS, X, Y, batches, mlp, seeded, train
 from tests.training.loop import disagreeing_cases
+from tests.training.loop.disagreeing_cases import own, refused
 from tests.training.step import averaged_cases
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -20,16 +21,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 def on_all_ranks(value):
     strategy = tf.distribute.get_strategy()
     return strategy.gather(strategy.run(lambda: tf.constant(value)[None]), 0).numpy()
-
-
-def own(dataset):
-    options = tf.data.Options()
-    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-    return dataset.with_options(options)
-
-
-def refused(message):
-    return pytest.raises(sparktf.SparkTFError, match=message)
 
 
 def unseeded_dropout_differs_for_each_row(k, rank):
@@ -222,6 +213,16 @@ def test_a_variable_outside_the_scope_or_a_shared_table_is_refused():
 
     runner = sparktf.MirroredStrategyRunner(num_slots=1, local_mode=True, use_custom_strategy=True)
     assert runner.run(run) == "refused"
+
+
+def test_other_shapes_in_a_loop_of_ones_own_are_no_lost_connection(spark):
+    def run():
+        strategy, size = tf.distribute.get_strategy(), 2 + sparktf.context().rank
+        strategy.reduce("SUM", strategy.run(lambda: tf.ones([size])), None)
+
+    with pytest.raises(sparktf.TrainingError, match="tensors of different shapes") as raised:
+        sparktf.MirroredStrategyRunner(num_slots=2, max_restarts=1, stall_timeout=20).run(run)
+    assert "restart" not in str(raised.value) and "lost its connection" not in str(raised.value)
 
 
 def test_exact_must_be_a_boolean():
