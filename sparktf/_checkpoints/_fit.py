@@ -146,19 +146,10 @@ class Checkpoints:
     def _load(self, facts: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> None:
         keras, model = self._keras, self._model
         others = _variables.numeric_variables(keras.other_state(model))
-        shapes = [f"optimizer state {tuple(v.shape)}" for v in others]
-        saved = [
-            f"optimizer state {a.shape}" for name, a in arrays.items() if name.startswith("other/")
-        ]
-        require_same(saved, shapes, self._url, "Pass a new checkpoint_dir.")
+        self._restore_if_alike(others, arrays, "other", "optimizer state")
         restore(keras.weights(model), arrays, "weights")
-        restore(others, arrays, "other")
         if "training" in facts:
-            touched = self._step_variables()
-            saved = [f"a variable {a.shape}" for n, a in arrays.items() if n.startswith("step/")]
-            shapes = [f"a variable {tuple(v.shape)}" for v in touched]
-            require_same(saved, shapes, self._url, "Pass a new checkpoint_dir.")
-            restore(touched, arrays, "step")
+            self._restore_if_alike(self._step_variables(), arrays, "step", "a variable")
         if "metrics/0" in arrays:
             restore(keras.metric_state(model), arrays, "metrics")
         refresh(keras, model)
@@ -170,6 +161,18 @@ class Checkpoints:
             best = [array for name, array in arrays.items() if name.startswith(f"best/{key}/")]
             if best:
                 callback.best_weights = best
+
+    def _restore_if_alike(
+        self,
+        variables: Sequence[tf.Variable],
+        arrays: Mapping[str, NDArray[Any]],
+        group: str,
+        what: str,
+    ) -> None:
+        saved = [f"{what} {a.shape}" for name, a in arrays.items() if name.startswith(f"{group}/")]
+        shapes = [f"{what} {tuple(v.shape)}" for v in variables]
+        require_same(saved, shapes, self._url, "Pass a new checkpoint_dir.")
+        restore(variables, arrays, group)
 
     def _stateful(self) -> dict[str, Any]:
         chosen = [c for c in self._callbacks if hasattr(c, "best")]

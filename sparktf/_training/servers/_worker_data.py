@@ -34,7 +34,6 @@ from sparktf.io._reading import (
     plan_batches,
     plan_pieces,
     set_chunk_source,
-    unpack_leaf,
 )
 
 MARK = b"sparktf recipe "
@@ -138,9 +137,7 @@ class DatasetRegistry:
         if chunk is not None:
             return chunk
         del self._streams[int(handle)]
-        empty = zip(epochs.reader.empty().columns, epochs.reader.bundles, strict=True)
-        parts = [part for column, b in empty for part in unpack_leaf(arrow.plain(column), b.leaf)]
-        return np.zeros(2, np.int64), *parts
+        return np.zeros(2, np.int64), *itertools.chain(*epochs.reader.unpack(epochs.reader.empty()))
 
     def _spill(self, signed: bytes | NDArray[np.object_]) -> NDArray[np.uint8]:
         """The sizes of this worker's blocks of a DataFrame, or the rows of one of them."""

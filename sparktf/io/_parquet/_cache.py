@@ -11,7 +11,7 @@ from sparktf._platform import sessions, storage
 from sparktf._platform.folders import CACHE_REMEDY, new_folder, not_shared
 from sparktf.io._parquet._source import ParquetSource
 from sparktf.io._parquet._survey import survey_cache
-from sparktf.io._reading import WIDE_COLUMNS
+from sparktf.io._reading import widened
 
 # Small row groups let a worker read little beyond its own share.
 _ROW_GROUP_BYTES = 2 << 20
@@ -24,7 +24,7 @@ _TIME_SETTINGS = {
 
 
 def default_group_bytes(columns: int) -> int:
-    return min(_ROW_GROUP_BYTES * max(columns, WIDE_COLUMNS) // WIDE_COLUMNS, 128 << 20)
+    return min(widened(_ROW_GROUP_BYTES, columns), 128 << 20)
 
 
 def write_cache(

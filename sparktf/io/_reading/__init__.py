@@ -12,7 +12,6 @@ if TYPE_CHECKING:
         hash_rows,
         non_finite_columns,
     )
-    from sparktf.io._reading._packing import unpack_leaf
     from sparktf.io._reading._pipeline import (
         converter_datasets,
         is_converter_dataset,
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
         WIDE_COLUMNS,
         WINDOW_BYTES,
         BlockReader,
+        widened,
     )
     from sparktf.io._reading._sharding import (
         EqualBatches,
@@ -56,7 +56,6 @@ else:  # only some of them may import TensorFlow
                 "hash_rows",
                 "non_finite_columns",
             ],
-            "_packing": ["unpack_leaf"],
             "_pipeline": [
                 "converter_datasets",
                 "is_converter_dataset",
@@ -71,6 +70,7 @@ else:  # only some of them may import TensorFlow
                 "CHUNK_BYTES",
                 "WIDE_COLUMNS",
                 "WINDOW_BYTES",
+                "widened",
             ],
             "_sharding": [
                 "EqualBatches",
@@ -124,6 +124,6 @@ __all__ = [
     "raise_data_error",
     "require_no_row_counting",
     "set_chunk_source",
-    "unpack_leaf",
     "whole_batches",
+    "widened",
 ]

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from sparktf._platform import arrow
-from sparktf.io._reading import _packing
 from sparktf.io._reading._tf_dataset import Epochs, JoinedEpochs
 
 MOST_READ_BYTES = 1 << 30
@@ -26,17 +23,12 @@ class Digest(NamedTuple):
     order: int
 
 
-def _tensors(table: pa.Table, share: Epochs) -> Iterator[list[NDArray[Any]]]:
-    for column, (leaf, _) in zip(table.columns, share.reader.bundles, strict=True):
-        yield list(_packing.unpack_leaf(arrow.plain(column), leaf))
-
-
 def non_finite_columns(epochs: Epochs | JoinedEpochs) -> list[str]:
     """Among the rows read so far. A process that has read none looks at the first gibibyte."""
     found = set()
     for share in epochs.shares:
         for table in share.reader.read_so_far(MOST_READ_BYTES):
-            pairs = zip(share.reader.bundles, _tensors(table, share), strict=True)
+            pairs = zip(share.reader.bundles, share.reader.unpack(table), strict=True)
             for (_, members), (*_, values) in pairs:
                 if values.dtype.kind == "f":
                     is_finite = np.isfinite(values).reshape(-1, len(members)).all(axis=0)
@@ -51,7 +43,7 @@ def digest_of(epochs: Epochs | JoinedEpochs, first_share: int) -> Digest:
         sizes = [piece.stop - piece.start for piece in share.reader.arguments[1]]
         crc = zlib.crc32(repr((index, share.seed, share.seed and sizes)).encode())
         for table in share.reader.in_order():
-            hashes = hash_rows(list(_tensors(table, share)))
+            hashes = hash_rows(share.reader.unpack(table))
             rows, crc = rows + int(hashes.sum()), zlib.crc32(hashes.tobytes(), crc)
         order += crc
     return Digest(rows % 2**64, order)

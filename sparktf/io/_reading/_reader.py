@@ -14,6 +14,7 @@ from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from sparktf._platform import arrow
 from sparktf.io._reading import _packing
@@ -27,6 +28,11 @@ WINDOW_BYTES = 64 << 20  # rows are shuffled within this
 WIDE_COLUMNS = 128  # beyond these, row groups grow with the columns, since each costs a call
 _READ_AHEAD = 4
 _WIDE_ROWS = 4096  # decoded at a time from a table of many columns
+
+
+def widened(size: int, columns: int) -> int:
+    """The bytes of a row group, given those for a narrow table."""
+    return size * max(columns, WIDE_COLUMNS) // WIDE_COLUMNS
 
 
 class Rows:
@@ -130,6 +136,11 @@ class BlockReader:
         ]
         arrays = [_packing.pack_bundle([flats[at] for at in b.members], b) for b in self.bundles]
         return pa.Table.from_arrays(arrays, names=[str(at) for at in range(len(arrays))])
+
+    def unpack(self, table: pa.Table) -> list[list[NDArray[Any]]]:
+        """For each bundle, the row splits of its ragged dimensions and then its values."""
+        pairs = zip(table.columns, self.bundles, strict=True)
+        return [list(_packing.unpack_leaf(arrow.plain(column), b.leaf)) for column, b in pairs]
 
     def empty(self) -> pa.Table:
         return self._pack(

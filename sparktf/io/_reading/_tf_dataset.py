@@ -14,7 +14,6 @@ import tensorflow as tf
 from tensorflow.python.data.ops.dataset_ops import UnaryUnchangedStructureDataset
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 
-from sparktf._platform import arrow
 from sparktf.errors import DataError
 from sparktf.io._reading import _packing
 from sparktf.io._reading._reader import CHUNK_BYTES, BlockReader, Rows
@@ -45,7 +44,7 @@ class Epochs:
             for done in range(0, batches.steps, most):
                 steps = min(most, batches.steps - done)
                 table = rows.take(steps * batches.size) if batches.size else self.reader.empty()
-                yield _chunk(table, self.shares[0].reader.bundles, steps, batches.size)
+                yield _chunk(table, self.reader, steps, batches.size)
 
     def _tables(self) -> Iterator[pa.Table]:
         """Epoch after epoch, for as long as `schedule` asks for rows."""
@@ -83,16 +82,11 @@ class JoinedEpochs:
                 step_of_row = np.concatenate([np.repeat(np.arange(steps), n) for n in sizes])
                 table = pa.concat_tables(taken) if taken else reader.empty()
                 table = table.take(np.argsort(step_of_row, kind="stable"))
-                yield _chunk(table, self.shares[0].reader.bundles, steps, sum(sizes))
+                yield _chunk(table, reader, steps, sum(sizes))
 
 
-def _chunk(
-    table: pa.Table, bundles: Sequence[_packing.Bundle], steps: int, size: int
-) -> tuple[Any, ...]:
-    parts: list[Any] = [np.array([steps, size], np.int64)]
-    for column, (leaf, _) in zip(table.columns, bundles, strict=True):
-        parts += _packing.unpack_leaf(arrow.plain(column), leaf)
-    return tuple(parts)
+def _chunk(table: pa.Table, reader: BlockReader, steps: int, size: int) -> tuple[Any, ...]:
+    return np.array([steps, size], np.int64), *itertools.chain(*reader.unpack(table))
 
 
 class ShardDataset(UnaryUnchangedStructureDataset):

@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame, SparkSession
 
 from sparktf._context import Role
 from sparktf._platform import arrow, dataframes, jobs, messages
-from sparktf.io._reading import BLOCK_BYTES, CHUNK_BYTES, WIDE_COLUMNS, even_shares
+from sparktf.io._reading import BLOCK_BYTES, CHUNK_BYTES, even_shares, widened
 from sparktf.runner._protocol import Topology
 
 _PARTS = messages.schema("route", "frame", "share")
@@ -31,7 +31,7 @@ def route(
     routed = []
     for number, (df, is_evaluated) in enumerate(frames):
         whole = [keys[task] for task in topology.ranks(Role.EVALUATOR) if is_evaluated]
-        block = BLOCK_BYTES * max(len(df.columns), WIDE_COLUMNS) // WIDE_COLUMNS
+        block = widened(BLOCK_BYTES, len(df.columns))
         split = functools.partial(_split_rows, number, shares, whole, block, size)
         routed.append(dataframes.by_position(df).mapInArrow(split, _PARTS))
     return functools.reduce(lambda a, b: a.union(b), routed).repartition(tasks, "route")
