@@ -7,7 +7,7 @@ import lazy_loader
 from sparktf import _old_paths
 
 if TYPE_CHECKING:
-    from sparktf import ml
+    from sparktf import ml, optimizers
     from sparktf._context import WorkerContext, context
     from sparktf.deploy import doctor
     from sparktf.errors import ClusterError, DataError, SparkTFError, TrainingError
@@ -19,13 +19,13 @@ if TYPE_CHECKING:
         write_tfrecords,
     )
     from sparktf.ml import KerasEstimator, KerasModel
-    from sparktf.recommend import Vocabulary, build_vocabulary, top_k
+    from sparktf.recommend import Vocabulary, build_vocabulary, embeddings, ranking_metrics, top_k
     from sparktf.runner import MirroredStrategyRunner, ParameterServerRunner, gpu_discovery_script
     from sparktf.scoring import predict_udf, score
 else:  # every task and every child imports this package, and needs little of it
     __getattr__, __dir__, _ = lazy_loader.attach(
         __name__,
-        submodules=["deploy", "errors", "io", "ml", "recommend", "runner", "scoring"],
+        submodules=["deploy", "errors", "io", "ml", "optimizers", "recommend", "runner", "scoring"],
         submod_attrs={
             "_context": ["WorkerContext", "context"],
             "deploy": ["doctor"],
@@ -38,7 +38,13 @@ else:  # every task and every child imports this package, and needs little of it
                 "write_tfrecords",
             ],
             "ml": ["KerasEstimator", "KerasModel"],
-            "recommend": ["Vocabulary", "build_vocabulary", "top_k"],
+            "recommend": [
+                "Vocabulary",
+                "build_vocabulary",
+                "embeddings",
+                "ranking_metrics",
+                "top_k",
+            ],
             "runner": ["MirroredStrategyRunner", "ParameterServerRunner", "gpu_discovery_script"],
             "scoring": ["predict_udf", "score"],
         },
@@ -62,10 +68,13 @@ __all__ = [
     "build_vocabulary",
     "context",
     "doctor",
+    "embeddings",
     "gpu_discovery_script",
     "make_spark_converter",
     "ml",
+    "optimizers",
     "predict_udf",
+    "ranking_metrics",
     "read_tfrecords",
     "score",
     "to_dataframe",

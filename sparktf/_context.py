@@ -58,6 +58,8 @@ class Placement:
 
 current: WorkerContext | None = None
 placement = Placement()
+#: For each Vocabulary that this worker has had, a function that gives its ids.
+vocabularies: list[Callable[[], Any]] = []
 
 
 def context() -> WorkerContext:

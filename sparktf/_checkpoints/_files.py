@@ -14,13 +14,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sparktf._checkpoints._parts import Array, DamagedPart, StoredArray, Unreadable
 from sparktf._platform import checksums, storage
-from sparktf.errors import ClusterError, SparkTFError
+from sparktf.errors import ClusterError, DataError
 
-VERSION = 1
+VERSION = 2
 KEEP = 3
 _RUN = "sparktf-run.json"
 _NAME = re.compile(r"fit-(\d+)-step-(\d+)-(batch|epoch|final)\.npz")
+_PART = re.compile(r"(fit-\d+-step-\d+-(?:batch|epoch|final))\.[0-9a-f]{8}\.part-\d+")
 
 
 class Point(enum.IntEnum):
@@ -55,9 +57,8 @@ class Entry:
     def name(self) -> str:
         return f"fit-{self.fit:04d}-step-{self.step:010d}-{self.point.name.lower()}.npz"
 
-
-class Unreadable(SparkTFError):
-    """Half-written, damaged, or removed since it was listed."""
+    def part_name(self, token: str, rank: int) -> str:
+        return f"{self.name.removesuffix('.npz')}.{token}.part-{rank:05d}"
 
 
 def _require_version(found: Mapping[str, Any], url: str) -> None:
@@ -116,24 +117,55 @@ def entries(url: str) -> list[Entry]:
     return sorted(Entry(int(m[1]), int(m[2]), Point[m[3].upper()]) for m in matches)
 
 
+def newest(url: str, argument: str) -> Entry:
+    """The last checkpoint of a run, once its manifest is checked and its parts are found."""
+    if not (found := entries(url)):
+        raise DataError(f"There is no checkpoint in {url}. Pass {argument} a run's checkpoint_dir.")
+    try:
+        read(url, found[-1])
+    except Unreadable as error:
+        raise cannot_use(error) from None
+    return found[-1]
+
+
+def cannot_use(error: Unreadable) -> DataError:
+    return DataError(
+        f"{error}.\nRestore that file. Or move that checkpoint's .npz file away, so that the one "
+        "before it is used."
+    )
+
+
+def frozen(facts: Mapping[str, Any]) -> dict[str, Any]:
+    """As JSON gives them back."""
+    return json.loads(json.dumps(facts, default=lambda value: value.tolist()))
+
+
 def write(
     url: str, entry: Entry, facts: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]
 ) -> None:
     buffer = io.BytesIO()
-    text = json.dumps({**facts, "version": VERSION}, default=lambda value: value.tolist())
+    text = json.dumps({**frozen(facts), "version": VERSION})
     members: dict[str, Any] = {"facts": np.frombuffer(text.encode(), np.uint8), **arrays}
     np.savez(buffer, **members)
     storage.write_bytes(f"{url}/{entry.name}", buffer.getbuffer())
 
 
-def read(url: str, entry: Entry) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+def read(url: str, entry: Entry) -> tuple[dict[str, Any], dict[str, Array]]:
     try:
-        arrays = _members(storage.read_bytes(f"{url}/{entry.name}"))
-        facts = json.loads(arrays.pop("facts").tobytes())
+        small = _members(storage.read_bytes(f"{url}/{entry.name}"))
+        facts = json.loads(small.pop("facts").tobytes())
     except (FileNotFoundError, KeyError, ValueError) as error:
         raise Unreadable(f"{url}/{entry.name} cannot be read ({error})") from None
     _require_version(facts, f"{url}/{entry.name}")
-    return facts, arrays
+    parts = [f"{url}/{part['name']}" for part in facts.get("parts", ())]
+    found = storage.list_folder(url) if parts else {}
+    for part, path in zip(facts.get("parts", ()), parts, strict=True):
+        if part["name"] not in found:
+            raise DamagedPart(f"{path} is missing")
+        if (size := found[part["name"]].size) != part["size"]:
+            raise DamagedPart(f"{path} is damaged (it has {size} of {part['size']} bytes)")
+    large = {name: StoredArray.of(one, parts) for name, one in facts.get("arrays", {}).items()}
+    return facts, {**small, **large}
 
 
 def _members(data: bytes) -> dict[str, NDArray[Any]]:
@@ -159,9 +191,17 @@ def surplus(found: Sequence[Entry], newest: Entry) -> list[Entry]:
     return earlier + [entry for entry in own if entry not in kept]
 
 
-def prune(url: str, newest: Entry) -> None:
-    for entry in surplus(entries(url), newest):
+def prune(url: str, newest: Entry, parts: Sequence[str] = ()) -> None:
+    """`parts` are those of `newest`. An earlier attempt may have left others for the same step."""
+    found = entries(url)
+    for entry in surplus(found, newest):
         storage.remove(f"{url}/{entry.name}")
-    for name in storage.list_files(url):  # left by a process that was killed while writing
-        if re.fullmatch(rf"\.{_NAME.pattern}\.[0-9a-f]{{32}}\.partial", name):
+    others = {entry.name for entry in found} - {e.name for e in [*surplus(found, newest), newest]}
+    for name in storage.list_files(url):
+        part = _PART.fullmatch(name)
+        is_unused = part and f"{part[1]}.npz" not in others and name not in parts
+        # A partial file is left by a process that was killed while writing.
+        if is_unused or re.fullmatch(
+            rf"\.({_NAME.pattern}|{_PART.pattern})\.[0-9a-f]{{32}}\.partial", name
+        ):
             storage.remove(f"{url}/{name}")

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
 from sparktf import _context
-from sparktf._checkpoints import _files, _variables
+from sparktf._checkpoints import _contents, _files, _parts, _variables, _weights
+from sparktf._checkpoints._parts import Array
 from sparktf._checkpoints._variables import describe, refresh, require_same, restore
+from sparktf._checkpoints._writing import Peers, Writer
 from sparktf._compat import KerasFlavour, Model
-from sparktf.errors import SparkTFError
+from sparktf.errors import DataError, SparkTFError
 
 # What EarlyStopping, ReduceLROnPlateau and ModelCheckpoint remember between epochs.
 _CALLBACK_STATE = ("wait", "best", "best_epoch", "stopped_epoch", "cooldown_counter")
@@ -60,6 +62,7 @@ class CheckpointOptions:
     url: str
     every: int | None  # steps
     run: str
+    scratch: Path | None = None
     fit: int = 0  # counts the calls of `fit` in a run
     training: Training = Training()
 
@@ -72,42 +75,54 @@ class Checkpoints:
         model: Model,
         steps: Resumable,
         callbacks: Sequence[object],
+        peers: Peers,
+        tables: Callable[[], _weights.Tables],
     ) -> None:
+        self._peers, self._tables = peers, tables
+        self._writer = Writer(options.url, peers, options.scratch)
+        self._names: dict[str, Any] = {}
         self._url, self._every, self._run = options.url, options.every, options.run
         self._fit, self._training = options.fit, options.training
         self._keras, self._model, self._steps, self._callbacks = keras, model, steps, callbacks
         self._identity = [*describe(keras, model), f"optimizer {type(model.optimizer).__name__}"]
-        self._final: Mapping[str, NDArray[Any]] | None = None
+        self._final: Mapping[str, Array] | None = None
 
-    def resume(self, fresh: Progress) -> Progress:
-        entries = _files.entries(self._url)
+    def resume(self) -> Progress | None:
+        """None where there is nothing to resume from."""
+        entries, damage = _files.entries(self._url), None
         for entry in reversed([e for e in entries if e.fit == self._fit]):
             try:
-                facts, arrays = _files.read(self._url, entry)
-            except _files.Unreadable as error:
+                if (progress := self._resume_from(entry, entries[-1].fit > self._fit)) is not None:
+                    return progress
+            except _parts.Unreadable as error:
                 self._say(f"{error}, so the checkpoint before it is used.")
-                continue
-            where, progress = f"{self._url}/{entry.name}", Progress(**facts["progress"])
-            require_same(facts["model"], self._identity, where, "Pass a new checkpoint_dir.")
-            self._require_same_training(facts.get("training", {}), progress, where)
-            if entry.point == _files.Point.BATCH and not self._reads_in_same_order(facts):
-                continue
-            if (
-                progress.finished
-                and not progress.stopped
-                and progress.epoch < self._training.epochs
-            ):
-                if entries[-1].fit > self._fit:
-                    raise _other_run(where, [("epochs", progress.epoch, self._training.epochs)])
-                continue  # to its last epoch, from before callbacks and the optimizer wound it up
-            self._load(facts, arrays)
-            self._say(
-                f"Resuming from {where}, after {progress.epoch} epochs and {progress.step} steps."
+                damage = error if isinstance(error, _parts.DamagedPart) else damage
+        if damage is not None:
+            raise DataError(
+                f"{damage}, and no other checkpoint is whole.\n"
+                "Restore that file, or pass a new checkpoint_dir to start anew."
             )
-            if progress.finished:
-                progress.stopped, self._final = True, arrays
-            return progress
-        return fresh
+        return None
+
+    def _resume_from(self, entry: _files.Entry, has_later_fit: bool) -> Progress | None:
+        facts, arrays = _files.read(self._url, entry)
+        where, progress = f"{self._url}/{entry.name}", Progress(**facts["progress"])
+        require_same(facts["model"], self._identity, where, "Pass a new checkpoint_dir.")
+        self._require_same_training(facts.get("training", {}), progress, where)
+        if entry.point == _files.Point.BATCH and not self._reads_in_same_order(facts):
+            return None
+        if progress.finished and not progress.stopped and progress.epoch < self._training.epochs:
+            if has_later_fit:
+                raise _other_run(where, [("epochs", progress.epoch, self._training.epochs)])
+            return None  # go to its last epoch, from before callbacks and the optimizer wound it up
+        self._peers.together(lambda: self._load_arrays(facts, arrays))
+        self._load_place(facts)
+        self._say(
+            f"Resuming from {where}, after {progress.epoch} epochs and {progress.step} steps."
+        )
+        if progress.finished:
+            progress.stopped, self._final = True, arrays
+        return progress
 
     def _reads_in_same_order(self, facts: Mapping[str, Any]) -> bool:
         if facts["workers"] != self._steps.layout:
@@ -143,7 +158,7 @@ class Checkpoints:
             ]
         return _variables.besides(found, known)
 
-    def _load(self, facts: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> None:
+    def _load_arrays(self, facts: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
         keras, model = self._keras, self._model
         others = _variables.numeric_variables(keras.other_state(model))
         self._restore_if_alike(others, arrays, "other", "optimizer state")
@@ -153,23 +168,28 @@ class Checkpoints:
         if "metrics/0" in arrays:
             restore(keras.metric_state(model), arrays, "metrics")
         refresh(keras, model)
+        for key, callback in self._stateful().items():
+            count = sum(name.startswith(f"best/{key}/") for name in arrays)
+            if count:
+                best = (arrays[f"best/{key}/{at}"] for at in range(count))
+                callback.best_weights = list(map(_parts.whole, best))
+
+    def _load_place(self, facts: Mapping[str, Any]) -> None:
         self._steps.seek(facts["position"])
-        model.history.history.update(facts["history"])
-        model.history.epoch = facts["epochs"]
+        self._model.history.history.update(facts["history"])
+        self._model.history.epoch = facts["epochs"]
         for key, callback in self._stateful().items():
             vars(callback).update(facts["callbacks"].get(key, {}))
-            best = [array for name, array in arrays.items() if name.startswith(f"best/{key}/")]
-            if best:
-                callback.best_weights = best
 
     def _restore_if_alike(
         self,
         variables: Sequence[tf.Variable],
-        arrays: Mapping[str, NDArray[Any]],
+        arrays: Mapping[str, Array],
         group: str,
         what: str,
     ) -> None:
-        saved = [f"{what} {a.shape}" for name, a in arrays.items() if name.startswith(f"{group}/")]
+        count = sum(name.startswith(f"{group}/") for name in arrays)
+        saved = [f"{what} {arrays[f'{group}/{at}'].shape}" for at in range(count)]
         shapes = [f"{what} {tuple(v.shape)}" for v in variables]
         require_same(saved, shapes, self._url, "Pass a new checkpoint_dir.")
         restore(variables, arrays, group)
@@ -183,36 +203,43 @@ class Checkpoints:
 
     def save(self, progress: Progress) -> None:
         keras, model = self._keras, self._model
-        arrays = {}
-        if progress.step_in_epoch:
-            for at, variable in enumerate(_variables.numeric_variables(keras.metric_state(model))):
-                arrays[f"metrics/{at}"] = np.asarray(variable.numpy())  # sums over all ranks
-        for at, variable in enumerate(self._step_variables()):
-            is_summed = variable.synchronization == tf.VariableSynchronization.ON_READ
-            value = variable.numpy() if is_summed else _variables.read_variable(variable)
-            arrays[f"step/{at}"] = np.asarray(value)
-        if not _context.context().is_chief:
-            return
-        for group, variables in (
-            ("weights", keras.weights(model)),
-            ("other", keras.other_state(model)),
-        ):
-            arrays.update(
-                {
-                    f"{group}/{at}": _variables.read_variable(v)
-                    for at, v in enumerate(_variables.numeric_variables(variables))
-                }
-            )
-        remembered = {}
-        for key, callback in self._stateful().items():
-            remembered[key] = {n: v for n, v in vars(callback).items() if n in _CALLBACK_STATE}
-            for at, array in enumerate(getattr(callback, "best_weights", None) or ()):
-                arrays[f"best/{key}/{at}"] = (
-                    np.asarray(array.tolist()) if array.dtype == object else array
-                )
-        facts = {
+        groups = {
+            "metrics": keras.metric_state(model) if progress.step_in_epoch else [],
+            "step": self._step_variables(),
+            "weights": keras.weights(model),
+            "other": keras.other_state(model),
+        }
+        variables = {
+            f"{group}/{at}": variable
+            for group, members in groups.items()
+            for at, variable in enumerate(_variables.numeric_variables(members))
+        }
+        best = {
+            f"best/{key}/{at}": np.asarray(array.tolist()) if array.dtype == object else array
+            for key, callback in self._stateful().items()
+            for at, array in enumerate(getattr(callback, "best_weights", None) or ())
+        }
+        facts = self._facts(progress) if self._peers.index == 0 else {}
+        point = _files.Point.FINAL if progress.finished else _files.Point.EPOCH
+        entry = _files.Entry(
+            self._fit, progress.step, _files.Point.BATCH if progress.step_in_epoch else point
+        )
+        self._writer.write(entry, *_contents.collect(self._peers, facts, variables, best))
+
+    def _facts(self, progress: Progress) -> dict[str, Any]:
+        keras, model = self._keras, self._model
+        if not self._names:
+            tables = self._tables()
+            with self._writer.explained():
+                for table in tables.values():
+                    if table.lookup is not None:
+                        table.lookup.save(self._url)
+            self._names["weights"] = _weights.describe_weights(keras, model, tables)
+        return {
             "run": self._run,
             "model": self._identity,
+            **self._names,
+            "other": _weights.describe_state(keras, model),
             "workers": self._steps.layout,
             "training": {key: value for key, (_, value) in self._training.facts.items()},
             "orders": self._training.orders,
@@ -220,24 +247,16 @@ class Checkpoints:
             "position": self._steps.position(),
             "history": model.history.history,
             "epochs": model.history.epoch,
-            "callbacks": remembered,
+            "callbacks": {
+                key: {
+                    name: value for name, value in vars(callback).items() if name in _CALLBACK_STATE
+                }
+                for key, callback in self._stateful().items()
+            },
         }
-        point = (
-            _files.Point.BATCH
-            if progress.step_in_epoch
-            else _files.Point.FINAL
-            if progress.finished
-            else _files.Point.EPOCH
-        )
-        entry = _files.Entry(self._fit, progress.step, point)
-        try:
-            _files.write(self._url, entry, facts, arrays)
-            _files.prune(self._url, entry)
-        except OSError as error:
-            raise SparkTFError(
-                f"Cannot write a checkpoint to {self._url}: {error}\n"
-                "The earlier ones are intact. Make room there, and run again to resume."
-            ) from None
+
+    def abandon(self) -> None:
+        self._writer.abandon()
 
     def finish(self, progress: Progress) -> None:
         if self._final is not None:  # callbacks may have changed the weights again as they ended
@@ -245,6 +264,7 @@ class Checkpoints:
         else:
             progress.finished = True
             self.save(progress)
+        self._writer.settle()
 
     def _say(self, text: str) -> None:
         if _context.context().is_chief:

@@ -6,20 +6,23 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from numpy.typing import NDArray
+import numpy as np
 
-from sparktf._checkpoints import _files, _variables
+from sparktf._checkpoints import _files, _parts, _variables
 from sparktf._compat import Model, flavour_name, load_flavour
 
 
 class Checkpoint:
     """What an evaluator is given. `epoch` counts whole epochs done, and `step` all steps."""
 
-    def __init__(self, facts: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> None:
+    def __init__(self, facts: Mapping[str, Any], arrays: Mapping[str, _parts.Array]) -> None:
         self.epoch: int = facts["progress"]["epoch"]
         self.step: int = facts["progress"]["step"]
         self._model = facts["model"]
-        self._weights = {name: a for name, a in arrays.items() if name.startswith("weights/")}
+        # Read now, since training removes old checkpoints.
+        self._weights = {
+            name: _parts.whole(a) for name, a in arrays.items() if name.startswith("weights/")
+        }
 
     def restore(self, model: Model) -> Model:
         """Set the weights of `model`, which must be built like the one in training; returns it."""
@@ -39,7 +42,10 @@ class Checkpoint:
             other is not None
             and (self.epoch, self.step) == (other.epoch, other.step)
             and self._weights.keys() == other._weights.keys()
-            and all(a.tobytes() == other._weights[n].tobytes() for n, a in self._weights.items())
+            and all(
+                np.array_equal(a, other._weights[n], a.dtype.kind == "f")
+                for n, a in self._weights.items()
+            )
         )
 
 
@@ -55,7 +61,7 @@ def follow_checkpoints(
             seen = newest
             try:
                 checkpoint = Checkpoint(*_files.read(url, newest))
-            except _files.Unreadable:
+            except _parts.Unreadable:
                 if is_final:
                     raise
                 continue

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from sparktf._checkpoints import _parts
+from sparktf._checkpoints._parts import Array, Rows
 from sparktf._compat import KerasFlavour, Model, reading_locally
 from sparktf.errors import SparkTFError
 
@@ -40,6 +43,77 @@ def write_variable(variable: tf.Variable, value: NDArray[Any]) -> None:
     variable.assign(tf.cast(value, variable.dtype))
 
 
+def is_sharded(variable: tf.Variable) -> bool:
+    return "sparktf_shards" in vars(variable)
+
+
+def stored_dtype(variable: tf.Variable) -> np.dtype[Any]:
+    return np.dtype(np.float32 if variable.dtype == tf.bfloat16 else variable.dtype.as_numpy_dtype)
+
+
+def _held(variable: tf.Variable) -> list[tuple[int, tf.Variable]]:
+    """This worker's copies or shards, each after its first row. None of a variable on a server."""
+    if is_sharded(variable):
+        return variable.sparktf_shards.held()
+    is_mirrored = isinstance(variable, tf.distribute.DistributedValues)
+    if not is_mirrored or variable.synchronization == tf.VariableSynchronization.ON_READ:
+        return []
+    return [(0, copy) for copy in variable.values]
+
+
+def read_rows(variable: tf.Variable, start: int = 0, stop: int | None = None) -> Iterator[Rows]:
+    """A little at a time. Of a sharded variable, all that this worker holds."""
+    held, dtype = _held(variable), stored_dtype(variable)
+    for first, part in held if is_sharded(variable) else held[:1] or [(0, None)]:
+        if part is None:
+            value = read_variable(variable)
+        else:  # after a sparse update, a read would copy the variable
+            tf.raw_ops.DisableCopyOnRead(resource=part.handle)
+            value = tf.raw_ops.ReadVariableOp(resource=part.handle, dtype=part.dtype)
+        for begin, end in _parts.chunk_ranges(value.shape, dtype.itemsize, start, stop):
+            yield first + begin, np.array(value[begin:end], dtype)
+
+
+def write_rows(part: tf.Variable, places: NDArray[np.int64], rows: NDArray[Any]) -> None:
+    if len(places):
+        updates = tf.cast(rows, part.dtype)
+        tf.raw_ops.ResourceScatterUpdate(resource=part.handle, indices=places, updates=updates)
+        tf.raw_ops.DisableCopyOnRead(resource=part.handle)
+
+
+def checksum(variable: tf.Variable) -> int:
+    if (
+        not variable.shape.rank
+        or variable.shape.num_elements() * variable.dtype.size < _parts.CHUNK_BYTES
+    ):
+        return zlib.crc32(read_variable(variable).tobytes())
+    found = 0
+    for _, rows in read_rows(variable):
+        found = zlib.crc32(rows.data, found)
+    return found
+
+
+def load(variable: tf.Variable, array: Array, moved: NDArray[np.int64] | None = None) -> None:
+    """Each row goes to its own place, or to that in `moved`. A worker reads only what it holds."""
+    held = _held(variable)
+    is_small = not isinstance(array, _parts.StoredArray) and not is_sharded(variable)
+    if not held or (is_small and moved is None and array.shape == variable.shape):
+        write_variable(variable, _parts.whole(array))
+        return
+
+    def places(start: int, stop: int) -> Iterator[tuple[tf.Variable, NDArray[Any], NDArray[Any]]]:
+        rows = np.arange(start, stop) if moved is None else moved[start:stop]
+        for first, part in held:
+            yield part, rows - first, (first <= rows) & (rows < first + part.shape[0])
+
+    def is_wanted(start: int, stop: int) -> bool:
+        return any(is_own.any() for _, _, is_own in places(start, stop))
+
+    for start, rows in _parts.rows_of(array, is_wanted):
+        for part, local, is_own in places(start, start + len(rows)):
+            write_rows(part, local[is_own], rows[is_own])
+
+
 def describe(keras: KerasFlavour, model: Model) -> list[str]:
     """What makes this model this one. Names are left out: Keras numbers them as it goes."""
     activations = [getattr(layer, "activation", None) for layer in keras.layers(model)]
@@ -60,11 +134,9 @@ def require_same(saved: Sequence[str], found: Sequence[str], where: str, remedy:
             )
 
 
-def restore(
-    variables: Sequence[tf.Variable], arrays: Mapping[str, NDArray[Any]], group: str
-) -> None:
+def restore(variables: Sequence[tf.Variable], arrays: Mapping[str, Array], group: str) -> None:
     for at, variable in enumerate(numeric_variables(variables)):
-        write_variable(variable, arrays[f"{group}/{at}"])
+        load(variable, arrays[f"{group}/{at}"])
 
 
 def refresh(keras: KerasFlavour, model: Model) -> None:

@@ -71,7 +71,7 @@ class KerasFlavour(abc.ABC):
         """TensorFlow's variable behind a weight."""
 
     @abc.abstractmethod
-    def weights(self, model: Model) -> list[tf.Variable]: ...
+    def weights(self, model: Any) -> list[tf.Variable]: ...
 
     @abc.abstractmethod
     def other_state(self, model: Model) -> list[tf.Variable]:

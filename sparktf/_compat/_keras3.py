@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from typing import Any
 
 import tensorflow as tf
 from keras.src.trainers import data_adapters
@@ -54,7 +55,7 @@ class Keras3(KerasFlavour):
     def variable(self, weight: tf.Variable) -> tf.Variable:
         return weight if isinstance(weight, tf.Variable) else weight.value
 
-    def weights(self, model: Model) -> list[tf.Variable]:
+    def weights(self, model: Any) -> list[tf.Variable]:
         return self._whole(model.weights)
 
     def other_state(self, model: Model) -> list[tf.Variable]:

@@ -106,8 +106,26 @@ class Patch(enum.Enum):
         "x indices axis",
         "It copies a whole table to look up a few rows.",
     )
+    ADAGRAD = Replacement(
+        ("keras:optimizers.Adagrad.update_step",),
+        "gradient variable learning_rate",
+        "It takes the square root of a whole table to update a few rows.",
+    )
+    SGD = Replacement(
+        _both("optimizers.SGD.update_step"),
+        "gradient variable",
+        "Keras 3 has a row sent once for each use, and tf-keras walks the table with no momentum.",
+    )
 
     # tf-keras.
+    BUILD_OPTIMIZER = Replacement(
+        tuple(
+            f"tf_keras:optimizers.{name}.build"
+            for name in "Adadelta Adagrad Adam AdamW Adamax Ftrl Lion Nadam RMSprop SGD".split()  # noqa: SIM905
+        ),
+        "var_list",
+        "It would make the first value of a sharded table's state whole.",
+    )
     SUM_GRADIENTS = Replacement(
         ("tf_keras.src.optimizers.utils:all_reduce_sum_gradients",),
         "",
@@ -181,7 +199,7 @@ class Patch(enum.Enum):
     CREATE_VARIABLE = Replacement(
         (f"{_MIRRORED}._create_variable",),
         "",
-        "A metric's first value would count once for each replica.",
+        "A metric's first value would count once for each replica, and no table is sharded.",
     )
     FIRST_VALUE = Replacement(
         (f"{_WORKERS}._get_variable_creator_initial_value",),

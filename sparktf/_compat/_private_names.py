@@ -56,7 +56,14 @@ PRIVATE_NAMES = (
         True,
     ),
     PrivateNames("keras.src.ops.node:Node", "_keras_history", "The layer of an input.", True),
+    PrivateNames("keras:optimizers.Adagrad", "_accumulators _get_variable_index", "Some rows."),
+    PrivateNames("keras:optimizers.Adam", "_momentums _velocities _velocity_hats", "LazyAdam."),
     # tf-keras.
+    PrivateNames(
+        "tf_keras:optimizers.Adam",
+        "_momentums _velocities _velocity_hats _index_dict _var_key",
+        "LazyAdam.",
+    ),
     PrivateNames(
         "tf_keras:Model",
         "_assert_compile_was_called _should_eval _steps_per_execution _train_counter _test_counter",
@@ -183,6 +190,23 @@ PRIVATE_NAMES = (
     PrivateNames(
         f"{_DISTRIBUTE}.distribute_lib", "_DefaultDistributionStrategy", "Telling no strategy."
     ),
+    PrivateNames(
+        f"{_DISTRIBUTE}.mirrored_strategy:MirroredExtended",
+        "_container_strategy",
+        "The workers of a new variable.",
+    ),
+    PrivateNames(
+        f"{_PYTHON}.ops.resource_variable_ops",
+        "UninitializedVariable variable_accessed",
+        "A variable that has a sharded table's shape, and no value.",
+    ),
+    PrivateNames(
+        f"{_PYTHON}.ops.resource_variable_ops:UninitializedVariable",
+        "_read_variable_op",
+        "Every whole read of it.",
+    ),
+    PrivateNames(f"{_PYTHON}.eager.record", "record_operation", "A tape must not pass over it."),
+    PrivateNames("tensorflow:data.Dataset", "_functions", "The lookups and columns of a map()."),
     PrivateNames(f"{_DISTRIBUTE}.mirrored_strategy", "MirroredExtended", "Telling a strategy."),
     PrivateNames(
         f"{_DISTRIBUTE}.collective_all_reduce_strategy:CollectiveAllReduceExtended",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from typing import Any
 
 import tensorflow as tf
 from tf_keras.src.engine import data_adapter, training, training_utils
@@ -59,7 +60,7 @@ class TfKeras(KerasFlavour):
     def variable(self, weight: tf.Variable) -> tf.Variable:
         return weight
 
-    def weights(self, model: Model) -> list[tf.Variable]:
+    def weights(self, model: Any) -> list[tf.Variable]:
         found = [
             weight
             for layer in model._flatten_layers()

@@ -12,5 +12,6 @@ their strategy. `tests/models/` checks that Keras's format still fails in these 
 """
 
 from sparktf._models._pickling import Pickler, from_bytes, to_bytes
+from sparktf._models._results import read_result, write_result
 
-__all__ = ["Pickler", "from_bytes", "to_bytes"]
+__all__ = ["Pickler", "from_bytes", "read_result", "to_bytes", "write_result"]

@@ -7,6 +7,8 @@ import threading
 import types
 from typing import Any
 
+from sparktf._models._tensorflow_objects import shards_of
+
 _PACKAGES = ("keras.", "tf_keras.")
 _swapping = threading.Lock()
 
@@ -90,6 +92,10 @@ def _state(layer: Any) -> dict[str, Any]:
             state["vocabulary"] = (layer.get_vocabulary(), weights)
     elif type(vars(layer).get("embeddings")).__name__ == "ShardedVariable":
         state["variables"] = {"0": layer.embeddings.numpy()}
+    elif hasattr(layer, "embeddings_initializer") and list(
+        map(bool, map(shards_of, layer.weights))
+    ) == [True]:
+        state["variables"] = {"0": shards_of(layer.weights[0])}
     elif not hasattr(layer, "_lookup_layer"):
         variables: dict[str, Any] = {}
         layer.save_own_variables(variables)

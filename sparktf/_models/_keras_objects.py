@@ -13,11 +13,11 @@ import importlib
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from sparktf._compat import check_library, flavour_name, outside_strategy
 from sparktf._models import _keras_configs, _keras_graphs
+from sparktf._models._tensorflow_objects import value_of
 
 Reduced = tuple[Any, ...]
 # Base-class attributes that appear only after construction, and are made again when needed.
@@ -88,7 +88,8 @@ def reduce(value: Any) -> Reduced | None:
     check_library(flavour)
     is_own = _keras_configs.is_own(kind)
     if isinstance(value, keras.callbacks.History):
-        return _history, (kind, dict(value.history), list(value.epoch), value.params)
+        epochs = list(getattr(value, "epoch", ()))  # tf-keras's predict leaves one without
+        return _history, (kind, dict(value.history), epochs, value.params)
     if isinstance(value, keras.metrics.Metric) and is_own:
         return _keras_configs.reduce(keras, value)
     if hasattr(value, "apply_gradients"):
@@ -242,7 +243,7 @@ def _compiled(model: Any) -> tuple[dict[str, Any], list[Any]] | None:
     if config is None or model.optimizer is None:
         return None
     arguments = {**config, "optimizer": model.optimizer}
-    return arguments, [np.asarray(v.numpy()) for v in _optimizer_variables(model.optimizer)]
+    return arguments, list(map(value_of, _optimizer_variables(model.optimizer)))
 
 
 def _compile(model: Any, arguments: dict[str, Any], values: list[Any]) -> None:

@@ -12,7 +12,7 @@ import marshal
 import pickle
 import sys
 import types
-from typing import Any
+from typing import IO, Any
 
 import cloudpickle
 
@@ -62,5 +62,9 @@ class _Unpickler(pickle.Unpickler):
 
 
 @devices.sparing_gpu_memory()
+def from_file(file: IO[bytes]) -> Any:
+    return _Unpickler(file).load()
+
+
 def from_bytes(data: bytes) -> Any:
-    return _Unpickler(io.BytesIO(data)).load()
+    return from_file(io.BytesIO(data))

@@ -6,16 +6,27 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 _LARGEST_DATASET = 5_000_000
+
+
+def shards_of(weight: Any) -> Any:
+    """None unless it is a sharded table. Pickled, the shards come back as one array."""
+    variable = weight if isinstance(weight, tf.Variable) else getattr(weight, "value", None)
+    return getattr(variable, "__dict__", {}).get("sparktf_shards")
+
+
+def value_of(weight: Any) -> Any:
+    return shards_of(weight) or np.asarray(weight.numpy())
 
 
 def reduce(value: Any) -> tuple[Any, ...] | None:
     name = type(value).__name__
     if isinstance(value, tf.Variable) or name == "ShardedVariable":
         label = value.name.partition(":")[0].rpartition("/")[2]
-        return _variable, (value.numpy(), value.dtype.name, value.trainable, label)
+        return _variable, (value_of(value), value.dtype.name, value.trainable, label)
     if isinstance(value, tf.lookup.StaticHashTable):
         keys, values = value.export()
         return _table, (keys, values, value._default_value)

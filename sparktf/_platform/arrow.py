@@ -106,6 +106,19 @@ def _densify(array: pa.Array) -> NDArray[np.float64]:
     return dense
 
 
+def stored_entries(vectors: pa.Array) -> pa.Array:
+    """ML vectors as lists of "indices" and "values". A dense one loses its zeros."""
+    kind, _, indices, values = vectors.flatten()
+    numbers, stored = to_numpy(values.flatten()), lengths(values)
+    is_sparse = to_numpy(pc.equal(kind, 0).fill_null(False))
+    of_sparse = np.repeat(is_sparse, stored)
+    places = np.arange(len(numbers)) - np.repeat(offsets(stored)[:-1], stored)
+    places[of_sparse] = to_numpy(indices.filter(pa.array(is_sparse)).flatten())
+    kept = of_sparse | (numbers != 0)
+    entries = pa.StructArray.from_arrays([places[kept], numbers[kept]], ["indices", "values"])
+    return pa.LargeListArray.from_arrays(offsets(kept)[offsets(stored)], entries)
+
+
 def rows_with_nulls(array: pa.Array) -> NDArray[np.bool_]:
     """Which rows are null, or hold a null at any depth."""
     array = plain(array)

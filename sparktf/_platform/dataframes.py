@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
-from pyspark.sql.types import ArrayType, StructType
+from pyspark.sql.types import ArrayType, DataType, IntegralType, StructType
 
 from sparktf._platform.sessions import is_connect
 
@@ -31,6 +31,11 @@ def require_dataframe(name: str, value: object) -> None:
 def column(name: str) -> Column:
     """The column with exactly this name, dots and backticks included."""
     return F.col("`" + name.replace("`", "``") + "`")
+
+
+def are_comparable(left: DataType, right: DataType) -> bool:
+    """Whether a join matches such values without a cast that could merge different ones."""
+    return left == right or (isinstance(left, IntegralType) and isinstance(right, IntegralType))
 
 
 def by_position(df: DataFrame) -> DataFrame:

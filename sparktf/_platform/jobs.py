@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import pickle
 import re
+import shutil
 import tempfile
 import threading
 import weakref
@@ -25,6 +26,7 @@ from sparktf.errors import ClusterError, SparkTFError
 
 Result = TypeVar("Result")
 _LARGEST_IN_PLAN = 8 << 20  # Connect takes 128 MiB in a message, which may hold several models
+_LARGEST_BROADCAST = 256 << 20  # which must fit into the heap of each JVM
 _added: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
 _adding = threading.Lock()  # Spark refuses a second file of the same name
 
@@ -103,16 +105,18 @@ class Shared:
         if spark is not None and is_connect(spark):
             if len(data) > _LARGEST_IN_PLAN:
                 self._held = _add_file(spark, data)
+        elif spark is not None and len(data) > _LARGEST_BROADCAST:
+            self._held = _add_file(spark, data)
         elif spark is not None and len(data) >= 1 << 19:
             self._held = spark.sparkContext.broadcast(data)
 
-    def get(self) -> bytes:
+    def get(self) -> bytes | memoryview:
         if isinstance(self._held, str):
-            return Path(SparkFiles.get(self._held)).read_bytes()
+            return memoryview(pa.memory_map(SparkFiles.get(self._held)).read_buffer())
         return self._held if isinstance(self._held, bytes) else self._held.value
 
     def release(self) -> None:
-        """Connect keeps a file until its session ends."""
+        """Spark keeps a file until its session ends."""
         if not isinstance(self._held, (bytes, str)):
             with contextlib.suppress(Exception):  # the session has stopped, and took it along
                 self._held.destroy()
@@ -120,11 +124,18 @@ class Shared:
 
 def _add_file(spark: SparkSession, data: bytes) -> str:
     name = f"sparktf-{hashlib.sha256(data).hexdigest()[:32]}"
-    with _adding, tempfile.TemporaryDirectory() as folder:
-        if name not in _added.setdefault(spark, set()):
-            Path(folder, name).write_bytes(data)
-            spark.addArtifacts(str(Path(folder, name)), file=True)
-            _added[spark].add(name)
+    owner = spark if is_connect(spark) else spark.sparkContext
+    with _adding:
+        if name not in _added.setdefault(owner, set()):
+            folder = tempfile.mkdtemp(prefix="sparktf-file-")
+            remove = weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
+            (path := Path(folder, name)).write_bytes(data)
+            if is_connect(spark):
+                spark.addArtifacts(str(path), file=True)
+                remove()
+            else:  # the driver serves it from there
+                spark.sparkContext.addFile(path.as_uri())
+            _added[owner].add(name)
     return name
 
 

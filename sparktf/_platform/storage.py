@@ -6,7 +6,9 @@ import contextlib
 import os
 import posixpath
 import re
+import shutil
 import uuid
+from collections.abc import Iterator
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -159,17 +161,34 @@ def read_bytes(url: PathLike) -> bytes:
 
 def write_bytes(url: PathLike, data: bytes | memoryview) -> None:
     """Write a file that is either whole or absent."""
+    with _writing(url) as stream:
+        stream.write(data)
+
+
+def upload(local: PathLike, url: PathLike) -> None:
+    """As `write_bytes`, from a local file of any size."""
+    with open(local, "rb") as source, _writing(url) as stream:
+        shutil.copyfileobj(source, stream, 1 << 20)
+
+
+def open_input(url: PathLike) -> pa.NativeFile:
+    filesystem, path = resolve(url)
+    return filesystem.open_input_file(path)
+
+
+@contextlib.contextmanager
+def _writing(url: PathLike) -> Iterator[pa.NativeFile]:
     filesystem, path = resolve(url)
     if is_object_store(url):
         with filesystem.open_output_stream(path, compression=None) as stream:
-            stream.write(data)
+            yield stream
         return
     folder, name = posixpath.split(path)
     filesystem.create_dir(folder)
     partial = f"{folder}/.{name}.{uuid.uuid4().hex}.partial"
     try:
         with filesystem.open_output_stream(partial, compression=None) as stream:
-            stream.write(data)
+            yield stream
         filesystem.move(partial, path)
     except BaseException:
         with contextlib.suppress(OSError):

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import functools
 import itertools
+import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,6 +27,7 @@ from sparktf._compat import (
     outside_strategy,
 )
 from sparktf._platform import storage
+from sparktf._training import _summaries
 from sparktf._training.strategy import Workers, all_workers, any_size, group_of, rows_of, take_rows
 from sparktf.io._reading import converter_datasets, is_share, require_no_row_counting
 
@@ -62,23 +66,67 @@ def predict(stock: Stock, model: Model, /, *args: object, **kwargs: object) -> o
 def adapt(stock: Stock, layer: Layer, /, *args: object, **kwargs: object) -> object:
     call = bound_arguments(stock, layer, *args, **kwargs)
     data = call.arguments["data"]
-    if is_share(data):
-        if call.arguments.get("steps"):
-            data, call.arguments["steps"] = data.take(call.arguments["steps"]), None
-        call.arguments["data"] = _everyones_batches(all_workers(), data)
-    return stock(*call.args, **call.kwargs)
+    if not is_share(data):
+        return stock(*call.args, **call.kwargs)
+    if call.arguments.get("steps"):
+        data, call.arguments["steps"] = data.take(call.arguments["steps"]), None
+    with _adapting(data, {None: layer}) as call.arguments["data"]:
+        return stock(*call.args, **call.kwargs)
 
 
-def adapt_features(stock: Stock, space: Layer, /, *args: object, **kwargs: object) -> object:
+def adapt_features(stock: Stock, space: Any, /, *args: object, **kwargs: object) -> object:
     """A FeatureSpace reads its data several times, and not always to the end."""
     call = bound_arguments(stock, space, *args, **kwargs)
     if not is_share(call.arguments["dataset"]):
         return stock(*call.args, **call.kwargs)
-    with tempfile.TemporaryDirectory(dir=storage.local_folder()) as folder:
-        rows = _everyones_batches(all_workers(), call.arguments["dataset"])
+    layers = {name: one for name, one in space.preprocessors.items() if hasattr(one, "adapt")}
+    with (
+        tempfile.TemporaryDirectory(dir=storage.local_folder()) as folder,
+        _adapting(call.arguments["dataset"], layers) as rows,
+    ):
         call.arguments["dataset"] = rows = rows.cache(f"{folder}/rows")
         collections.deque(rows, maxlen=0)
         return stock(*call.args, **call.kwargs)
+
+
+@contextlib.contextmanager
+def _adapting(
+    dataset: tf.data.Dataset, layers: Mapping[str | None, Layer]
+) -> Iterator[tf.data.Dataset]:
+    """One pass over the batches that these layers adapt on. Each is under its feature's name.
+
+    They are this worker's own where the layers' summaries can be merged, and else all workers'.
+    """
+    require_no_row_counting(dataset)
+    workers, spec = all_workers(), tf.nest.map_structure(any_size, dataset.element_spec)
+    if any(part.shape.rank != 0 for part in tf.nest.flatten(spec)):
+        dataset = _without_empty_batches(dataset)
+    mine = iter(dataset)
+    first = list(itertools.islice(mine, 1))
+    batches = itertools.chain(first, mine)
+    is_one_each = len({id(layer) for layer in layers.values()}) == len(layers)
+    can_merge = is_one_each and all(map(_summaries.can_merge, layers.values()))
+    if not all(workers.each(int(can_merge and bool(first)), "adapt")):  # Keras needs a batch
+        everyones = functools.partial(_everyones_batches, workers, batches, spec)
+        yield tf.data.Dataset.from_generator(everyones, output_signature=spec)
+        return
+    entries: collections.Counter[str | None] = collections.Counter()
+
+    def counted() -> Iterator[Tensors]:
+        for batch in batches:
+            for name in layers:
+                parts = tf.nest.flatten(
+                    batch if name is None else batch[name], expand_composites=True
+                )
+                entries[name] += math.prod(parts[0].shape)
+            yield batch
+
+    with contextlib.ExitStack() as stack:
+        for name, layer in layers.items():
+            stack.enter_context(
+                _summaries.merged(workers, layer, functools.partial(entries.__getitem__, name))
+            )
+        yield tf.data.Dataset.from_generator(counted, output_signature=spec)
 
 
 def _without_empty_batches(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -98,24 +146,12 @@ def _exchange(workers: Workers, batches: list[Any], spec: Specs, site: str) -> l
     return found
 
 
-def _everyones_batches(workers: Workers, dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """A dataset of all workers' batches, in the same order on each. All must read it to its end."""
-    require_no_row_counting(dataset)
-    spec = tf.nest.map_structure(any_size, dataset.element_spec)
-    is_batched = any(part.shape.rank != 0 for part in tf.nest.flatten(spec))
-    if is_batched:
-        dataset = _without_empty_batches(dataset)
-
-    def batches() -> Iterator[Any]:
-        mine = iter(dataset)
-        while any(
-            found := _exchange(
-                workers, list(itertools.islice(mine, _BATCHES_A_ROUND)), spec, "adapt"
-            )
-        ):
-            yield from itertools.chain.from_iterable(found)
-
-    return tf.data.Dataset.from_generator(batches, output_signature=spec)
+def _everyones_batches(workers: Workers, mine: Iterator[Tensors], spec: Specs) -> Iterator[Tensors]:
+    """In the same order on each worker. All must read them to their end."""
+    while any(
+        found := _exchange(workers, list(itertools.islice(mine, _BATCHES_A_ROUND)), spec, "adapt")
+    ):
+        yield from itertools.chain.from_iterable(found)
 
 
 def _everyones_predictions(workers: Workers, mine: Tensors) -> Tensors:

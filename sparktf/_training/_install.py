@@ -10,7 +10,7 @@ from types import ModuleType
 import tensorflow as tf
 import wrapt
 
-from sparktf._checkpoints import CheckpointOptions
+from sparktf._checkpoints import CheckpointOptions, WarmStart
 from sparktf._compat import (
     KerasFlavour,
     Model,
@@ -21,7 +21,7 @@ from sparktf._compat import (
     load_flavour,
     replace,
 )
-from sparktf._training import _all_rows, _recommenders, _saving
+from sparktf._training import _all_rows, _recommenders, _saving, _sparse_updates
 from sparktf._training.loop import (
     BatchArguments,
     EvaluateArguments,
@@ -34,6 +34,7 @@ from sparktf._training.loop import (
 )
 from sparktf._training.step import patch_tracing
 from sparktf._training.strategy import patch_keras, patch_tensorflow
+from sparktf._training.tables import patch_tables, patch_variables
 
 
 @dataclass(frozen=True)
@@ -42,16 +43,20 @@ class TrainingOptions:
     curves: str | None  # TensorBoard's folder
     scratch: Path
     exact: bool
+    shard_tables_above: int | None = None
+    warm_start: WarmStart | None = None
 
 
 def install(options: TrainingOptions) -> None:
     patch_tensorflow()
     patch_tracing()
+    if options.shard_tables_above is not None:
+        patch_variables()
     replace(Patch.EXPORT)(functools.partial(_saving.save, options.scratch, "export_dir"))
     steps = functools.partial(_steps, options.exact)
-    loop = LoopOptions(steps, options.checkpoints, options.curves)
+    loop = LoopOptions(steps, options.checkpoints, options.curves, options.warm_start)
     for name in ("keras", "tf_keras"):  # whichever the user imports, whenever
-        wrapt.register_post_import_hook(functools.partial(_into_keras, loop, options.scratch), name)
+        wrapt.register_post_import_hook(functools.partial(_into_keras, loop, options), name)
     wrapt.register_post_import_hook(_recommenders.patch_recommenders, "tensorflow_recommenders")
 
 
@@ -65,11 +70,14 @@ def _steps(
     return MirroredSteps(keras, model, data, training, exact)
 
 
-def _into_keras(options: LoopOptions, scratch: Path, module: ModuleType) -> None:
+def _into_keras(loop_options: LoopOptions, options: TrainingOptions, module: ModuleType) -> None:
     name = module.__name__
     keras = load_flavour(name)
     patch_keras(keras)
-    loops = Loops(keras, options)
+    _sparse_updates.patch_optimizers(name)
+    if options.shard_tables_above is not None:
+        patch_tables(name, options.shard_tables_above)
+    loops = Loops(keras, loop_options)
 
     def loop(stock: Stock, model: Model, /, *args: object, **kwargs: object) -> object:
         if not is_distributed(model):
@@ -88,4 +96,4 @@ def _into_keras(options: LoopOptions, scratch: Path, module: ModuleType) -> None
     replace(Patch.PREDICT, name)(_all_rows.predict)
     replace(Patch.ADAPT, name)(_all_rows.adapt)
     replace(Patch.ADAPT_FEATURES, name)(_all_rows.adapt_features)
-    replace(Patch.SAVE, name)(functools.partial(_saving.save, scratch, "filepath"))
+    replace(Patch.SAVE, name)(functools.partial(_saving.save, options.scratch, "filepath"))

@@ -14,9 +14,17 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from sparktf._compat import Stock, bound_arguments, is_on_servers, outside_strategy
+from sparktf._compat import (
+    Stock,
+    bound_arguments,
+    flavour_name,
+    is_on_servers,
+    load_flavour,
+    outside_strategy,
+)
 from sparktf._models import to_bytes
 from sparktf._platform import storage
+from sparktf._training.strategy import shards_of
 
 _thread = threading.local()
 
@@ -28,7 +36,7 @@ def save(scratch: Path, parameter: str, stock: Stock, /, *args: object, **kwargs
 
     def write(path: object) -> object:
         call.arguments[parameter] = path
-        if on_servers and hasattr(call.arguments[first], "compile"):
+        if _has_parts_elsewhere(call.arguments[first], on_servers):
             # A plain copy has whole tables, and nothing that points at other processes.
             call.arguments[first] = pickle.loads(to_bytes(call.arguments[first]))
         return stock(*call.args, **call.kwargs)
@@ -36,6 +44,13 @@ def save(scratch: Path, parameter: str, stock: Stock, /, *args: object, **kwargs
     if not call.arguments.get("overwrite", True) and tf.io.gfile.exists(target):
         raise FileExistsError(f"{target} exists, and overwrite=False.")
     return _through_private_folder(write, target, scratch)
+
+
+def _has_parts_elsewhere(model: object, on_servers: bool) -> bool:
+    if not hasattr(model, "compile"):
+        return False
+    keras = load_flavour(flavour_name(model) or "keras")
+    return on_servers or any(map(shards_of, keras.weights(model)))
 
 
 def _through_private_folder(
@@ -63,7 +78,7 @@ def _through_private_folder(
             _move_into(Path(storage.resolve(url)[1]).parent, Path(folder), made)
         else:
             for path in filter(Path.is_file, made):
-                storage.write_bytes(f"{parent}/{path.relative_to(folder)}", path.read_bytes())
+                storage.upload(path, f"{parent}/{path.relative_to(folder)}")
     return result
 
 

@@ -1,6 +1,8 @@
-"""Vocabularies, and recommendations in bulk."""
+"""Vocabularies, recommendations in bulk, and how good they are."""
 
+from sparktf.recommend._embeddings import embeddings
+from sparktf.recommend._metrics import ranking_metrics
 from sparktf.recommend._top_k import top_k
 from sparktf.recommend._vocabulary import Vocabulary, build_vocabulary
 
-__all__ = ["Vocabulary", "build_vocabulary", "top_k"]
+__all__ = ["Vocabulary", "build_vocabulary", "embeddings", "ranking_metrics", "top_k"]

@@ -24,6 +24,7 @@ class Facts:
     type: str  # Spark's name for it
     size: int  # with the unknown id
     unknown_count: int
+    extends: tuple[str, ...] = ()  # the fingerprints of the vocabularies that this one begins with
 
 
 def write_manifest(url: str, facts: Facts) -> None:
@@ -45,7 +46,12 @@ def read_manifest(url: str) -> Facts:
         found = json.loads(storage.read_bytes(f"{url}/{_MANIFEST}"))
         version = int(found["version"])
         if version <= VERSION:
-            facts = Facts(found["type"], int(found["size"]), int(found["unknown_count"]))
+            facts = Facts(
+                found["type"],
+                int(found["size"]),
+                int(found["unknown_count"]),
+                tuple(found.get("extends", ())),
+            )
             if facts.type not in ("string", *INTEGERS):
                 raise ValueError(facts.type)
     except (ValueError, KeyError, TypeError, OverflowError):

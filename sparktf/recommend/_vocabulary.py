@@ -4,36 +4,42 @@ from __future__ import annotations
 
 import itertools
 import uuid
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from sparktf._checks import whole_number
-from sparktf._platform import arrow, dataframes, folders, paths, sessions, storage
+from sparktf import _context
+from sparktf._platform import arrow, dataframes, paths, sessions, storage
 from sparktf.errors import DataError
 from sparktf.io._parquet import to_parquet_bytes
-from sparktf.io._schema import require_columns
-from sparktf.recommend import _stored
+from sparktf.io._schema import LINEAGE_KEY
+from sparktf.recommend import _numbering, _stored
 from sparktf.recommend._stored import COLUMNS, INTEGERS, Facts
 
 _Facts = Facts  # stored pickles name it here
+_LONGEST_LINEAGE = 100
 
 
 class Vocabulary:
-    """Ids by index, the most frequent first. Index 0 stands for null and for every other id.
+    """Ids by index. Index 0 stands for null and for every other id.
 
-    Make one with `build_vocabulary` or `Vocabulary.load`. It can be used inside `train_fn`.
+    Make one with `build_vocabulary`, `from_ids` or `load`. It can be used inside `train_fn`.
     """
 
     def __init__(self, facts: Facts, rows: DataFrame | str | pa.Table) -> None:
         self._facts = facts
         self._rows = rows  # in Spark, in Parquet files, or here
         self._collected = rows if isinstance(rows, pa.Table) else None
+        self._fingerprint: str | None = None
+        if _context.current is not None:
+            _context.vocabularies.append(self._table)
 
     def __len__(self) -> int:
         return self._facts.size
@@ -93,26 +99,61 @@ class Vocabulary:
         ids = values.tolist() if lookup.__module__.startswith("tf_keras") else values
         return lookup(vocabulary=ids, oov_token=self.unknown, **options)
 
+    @classmethod
+    def from_ids(cls, ids: Iterable[str | int]) -> Vocabulary:
+        """Number these strings or integers from 1, in the order given. Each has the count 1."""
+        values = _given_ids(ids)
+        count, kind = len(values), "string" if values.type == pa.string() else "bigint"
+        columns = [np.arange(1, count + 1), values, np.ones(count, np.int64)]
+        return cls(Facts(kind, count + 1, 0), pa.table(columns, COLUMNS))
+
+    def extend(
+        self, df: DataFrame, column: str, *, min_count: int = 1, max_size: int | None = None
+    ) -> Vocabulary:
+        """A new vocabulary in which every index stays, and the new ids of a column follow.
+
+        They are numbered by falling count, then by value, and `df`'s counts add to the old ones.
+
+        Args:
+            min_count: New ids that occur less often in `df` stay unknown.
+            max_size: The most that `len()` may be. It cannot be less than it is now.
+        """
+        facts, kind = self._facts, _numbering.id_type(df, column, self._facts.type)
+        if kind != "string":
+            kind = max(kind, facts.type, key=INTEGERS.index)
+        old = self._frame(df.sparkSession).withColumn("value", F.col("value").cast(kind))
+        both = old.unionByName(_numbering.count_ids(df, column, kind), allowMissingColumns=True)
+        counted = both.groupBy("value").agg(
+            F.sum("count").alias("count"), F.max("index").alias("index")
+        )
+        found = _numbering.number(counted, min_count, max_size, len(self))
+        unknown = facts.unknown_count + found.unknown_count
+        return Vocabulary(
+            Facts(kind, found.size, unknown, self._lineage(df.sparkSession)), found.rows
+        )
+
+    def _lineage(self, spark: SparkSession) -> tuple[str, ...]:
+        """Fingerprints of the numberings that this one begins with, and last its own."""
+        if self._fingerprint is None:
+            hashes = F.xxhash64("index", F.col("value").cast("string"))
+            digest = self._frame(spark).agg(F.bit_xor(hashes)).collect()[0][0]
+            self._fingerprint = f"{len(self)}:{digest % 2**64:016x}"
+        return (*self._facts.extends, self._fingerprint)[-_LONGEST_LINEAGE:]
+
     def encode(self, df: DataFrame, column: str, output: str) -> DataFrame:
         """`df` with each id's index as `output`, which may be `column` itself."""
-        return self._join(df, column, output, "value", "index", self._facts.type, 0)
+        _numbering.id_type(df, column, self._facts.type)
+        marks = {LINEAGE_KEY: list(self._lineage(df.sparkSession))}
+        return _looked_up(
+            df, column, output, self._frame(df.sparkSession).select("value", "index"), 0, marks
+        )
 
     def decode(self, df: DataFrame, column: str, output: str) -> DataFrame:
         """`df` with each index's id as `output`. The unknown index gives null."""
-        return self._join(df, column, output, "index", "value", "bigint", None)
-
-    def _join(
-        self, df: DataFrame, column: str, output: str, key: str, wanted: str, kind: str, absent: Any
-    ) -> DataFrame:
-        found = _id_type(df, column)
-        if (found == "string") != (kind == "string"):
-            raise DataError(f"Column {column!r} is {found}, and this needs {kind}. Cast it.")
-        if output != column and output.lower() in map(str.lower, df.columns):
-            raise DataError(f"There is a column {output!r} already. Pass another name as output.")
-        left, right = (f"sparktf_{uuid.uuid4().hex}" for _ in range(2))
-        pairs = self._frame(df.sparkSession).select(key, wanted).toDF(left, right)
-        joined = df.join(pairs, dataframes.column(column).cast(found) == F.col(left), "left")
-        return joined.withColumn(output, F.coalesce(right, F.lit(absent))).drop(left, right)
+        _numbering.id_type(df, column, "bigint")
+        return _looked_up(
+            df, column, output, self._frame(df.sparkSession).select("index", "value"), None, {}
+        )
 
     def save(self, path: storage.PathLike) -> None:
         """Write to a folder that is new or empty. docs/formats.md describes its contents."""
@@ -134,57 +175,67 @@ class Vocabulary:
         return cls(_stored.read_manifest(url), f"{url}/ids")
 
 
-def _id_type(df: DataFrame, column: str) -> str:
-    dataframes.require_dataframe("df", df)
-    require_columns([column], df.columns)
-    kind = df.schema[column].dataType
-    if isinstance(kind, (T.StringType, T.CharType, T.VarcharType)):
-        return "string"
-    if kind.simpleString() not in INTEGERS:
-        remedy = "Explode it first." if isinstance(kind, T.ArrayType) else "Cast it."
-        raise DataError(
-            f"Column {column!r} is {kind.simpleString()}, and ids are strings or integers. {remedy}"
+def _looked_up(
+    df: DataFrame, column: str, output: str, pairs: DataFrame, absent: Any, marks: dict[str, Any]
+) -> DataFrame:
+    """`df` with the second column of `pairs` for each value that their first column has."""
+    if output != column and output.lower() in map(str.lower, df.columns):
+        raise DataError(f"There is a column {output!r} already. Pass another name as output.")
+    left, right = (f"sparktf_{uuid.uuid4().hex}" for _ in range(2))
+    kind, result_type = _numbering.id_type(df, column), pairs.schema[1].dataType
+    pairs, result = pairs.toDF(left, right), F.coalesce(right, F.lit(absent))
+    keys = dataframes.column(column).cast(kind)
+    if _numbering.is_array(df, column):  # each different array is looked up once
+        keys = dataframes.column(column).cast(f"array<{kind}>")
+        items = df.select(keys.alias("ids")).distinct().select("ids", F.posexplode("ids"))
+        placed = F.sort_array(F.collect_list(F.struct("pos", result.alias("found"))))
+        found = items.join(pairs, F.col("col") == F.col(left), "left").groupBy("ids")
+        pairs = found.agg(placed["found"]).toDF(left, right)
+        changed = f"Column {column!r} changes each time that Spark computes it. Save it first."
+        result = (
+            F.when(F.col(right).isNotNull(), F.col(right))
+            .when(F.size(keys) == 0, F.array().cast(T.ArrayType(result_type)))
+            .when(keys.isNotNull(), F.raise_error(changed))
         )
-    return kind.simpleString()
+    joined = df.join(pairs, keys == F.col(left), "left")
+    return joined.withColumn(output, result.alias(output, metadata=marks)).drop(left, right)
+
+
+def _given_ids(ids: Iterable[str | int]) -> pa.Array:
+    if isinstance(ids, (str, bytes, Set, Mapping)) or dataframes.is_dataframe(ids):
+        raise TypeError(
+            f"ids must be a list or an array, in the order of their indices, not a "
+            f"{type(ids).__name__}. For a DataFrame, use build_vocabulary."
+        )
+    try:
+        values = arrow.plain(ids if isinstance(ids, (pa.Array, pa.ChunkedArray)) else pa.array(ids))
+        if pa.types.is_integer(values.type):
+            values = values.cast(pa.int64())
+        elif arrow.is_bytes(values.type):
+            values = values.cast(pa.string())
+    except (pa.ArrowException, OverflowError) as error:
+        raise DataError(f"ids must be all strings or all 64-bit integers: {error}") from None
+    if not len(values) or values.null_count:
+        raise DataError("ids is empty, or holds a null. Index 0 stands for null, so leave it out.")
+    if values.type not in (pa.int64(), pa.string()):
+        raise DataError(f"ids must be strings or integers, and these are {values.type}. Cast them.")
+    if len(repeats := (counts := values.value_counts()).filter(pc.greater(counts.field(1), 1))):
+        raise DataError(f"ids holds {repeats[0][0].as_py()!r} more than once. Drop the repeats.")
+    return values
 
 
 def build_vocabulary(
     df: DataFrame, column: str, *, min_count: int = 1, max_size: int | None = None
 ) -> Vocabulary:
-    """Count the ids in a column, and number them from 1 by falling count, then by value.
+    """Count the ids in a column or its arrays. Number them from 1 by falling count, then value.
 
     Args:
         min_count: Ids that occur less often are unknown.
         max_size: The most that `len()` may be, which counts the unknown id.
     """
-    kind = _id_type(df, column)
-    min_count = whole_number("min_count", min_count)
-    room = None if max_size is None else whole_number("max_size", max_size, minimum=2) - 1
-    counted = df.groupBy(dataframes.column(column).cast(kind).alias("value")).count()
-    known = F.col("value").isNotNull() & (F.col("count") >= min_count)
-    ordered = counted.orderBy(F.desc(known), F.desc("count"), "value")
-    # A window would number all ids in one task. This is the partition, and the place within it.
-    frozen = _freeze(ordered.withColumn("place", F.monotonically_increasing_id()))
-    part = F.shiftright("place", 33).cast("int")
-    sizes = frozen.groupBy(part).agg(F.sum(known.cast("long"))).collect()
-    starts = np.zeros(max((at for at, _ in sizes), default=0) + 2, np.int64)
-    for at, size in sizes:
-        starts[at + 1 :] += size
-    size = int(min(starts[-1], room or starts[-1]))
-    if not size:
+    kind = _numbering.id_type(df, column)
+    counted = _numbering.count_ids(df, column, kind).withColumn("index", F.lit(None).cast("long"))
+    found = _numbering.number(counted, min_count, max_size)
+    if found.size == 1:
         raise DataError(f"Column {column!r} has no id that occurs at least {min_count} times.")
-    start = F.get(F.array(*(F.lit(int(n)).cast("long") for n in starts)), part)
-    rows = frozen.withColumn("index", start + F.col("place") % (1 << 33) + 1)
-    kept = known & (F.col("index") <= size)
-    unknown = rows.where(~kept).agg(F.sum("count")).collect()[0][0]
-    return Vocabulary(Facts(kind, size + 1, unknown or 0), rows.where(kept).select(COLUMNS))
-
-
-def _freeze(df: DataFrame) -> DataFrame:
-    """The rows as they are now. Spark's cache would compute them anew from a changed source."""
-    spark = df.sparkSession
-    if not sessions.on_one_host(spark) and not folders.shared_folder(spark):
-        return dataframes.local_checkpoint(df)
-    with folders.new_folder(spark, folders.parent_folder(spark, None)) as url:
-        df.write.parquet(f"{url}/data")
-    return spark.read.schema(df.schema).parquet(dataframes.literal_path(f"{url}/data"))
+    return Vocabulary(Facts(kind, found.size, found.unknown_count), found.rows)

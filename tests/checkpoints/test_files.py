@@ -25,7 +25,7 @@ def test_a_damaged_or_newer_run_is_refused_and_kept(tmp_path):
     folder = shutil.copytree(SAMPLE, tmp_path / "saved")
     damaged = ["{", '{"version": 1, "id": "a", "seed": Infinity, "finished": false}']
     for text, message in [
-        ('{"version": 2}', "format version 2"),
+        ('{"version": 3}', "format version 3"),
         *((t, "damaged") for t in damaged),
     ]:
         (folder / "sparktf-run.json").write_text(text)

@@ -133,3 +133,43 @@ def test_bad_embeddings_and_ids_are_named(spark):
         "score": 3,
     }
     assert run().count() == 0
+
+
+@pytest.mark.parametrize("block_bytes", [1 << 20, 900])
+def test_cosine_within_each_country(spark, block_bytes):
+    random = np.random.RandomState(2)
+    queries, candidates = random.randn(20, 4), random.randn(60, 4) * random.rand(60, 1)
+    asked = [(i, c) for i in range(20) for c in random.choice(5, 2, replace=False).tolist()]
+    offered = [(i, c) for i in range(60) for c in range(4) if random.rand() < 0.9 / 3**c]
+    excluded = {(random.randint(20), random.randint(60)) for _ in range(200)}
+    users, items = (
+        spark.createDataFrame(
+            [(i, c, vectors[i].tolist()) for i, c in rows],
+            f"{name} int, `a.country` {kind}, embedding array<double>",
+        )
+        for name, kind, rows, vectors in [
+            ("u", "int", asked, queries),
+            ("i", "long", offered, candidates),
+        ]
+    )
+    options = {"query_id": "u", "candidate_id": "i", "metric": "cosine", "within": "a.country"}
+    exclude = spark.createDataFrame(sorted(excluded), "u int, i int")
+    found = sparktf.top_k(users, items, 4, exclude=exclude, block_bytes=block_bytes, **options)
+    assert found.columns == ["u", "rank", "i", "score", "a.country"]
+    cosines = queries @ candidates.T
+    cosines /= np.outer(*(np.linalg.norm(side, axis=1) for side in (queries, candidates)))
+    want = []
+    for u, country in asked:
+        allowed = [i for i, c in offered if c == country and (u, i) not in excluded]
+        best = sorted(allowed, key=lambda i: -cosines[u, i])[:4]
+        want += [(u, rank, i, cosines[u, i], country) for rank, i in enumerate(best, 1)]
+    np.testing.assert_allclose(sorted(found.collect()), sorted(want), atol=1e-6)
+    if block_bytes == 900:
+        for other, message in [
+            (items.drop("a.country"), "no column 'a.country'"),
+            (items.selectExpr("i", "embedding", "'x' `a.country`"), "Cast both"),
+            (items.selectExpr("i", "embedding", "int(null) `a.country`"), "null or repeated"),
+            (items.selectExpr("i", "array(0f) embedding", "`a.country`"), "all zeros"),
+        ]:
+            with pytest.raises(sparktf.DataError, match=message):
+                sparktf.top_k(users, other, 4, **options)

@@ -105,3 +105,51 @@ def test_format_1_opens_and_damage_is_named(tmp_path):
         manifest.write_text(text)
         with pytest.raises(sparktf.DataError, match=message):
             sparktf.Vocabulary.load(path)
+
+
+def ids_of(vocabulary):
+    return vocabulary.layer(keras).get_vocabulary()[1:]
+
+
+def test_extending_keeps_every_index(spark, tmp_path):
+    first = sparktf.Vocabulary.from_ids(np.array([30, 10, 20], np.int32))
+    first.save(tmp_path / "first")
+    day = frame(spark, [20, 20, 20, 5, 2**40, 2**40, None, 4, 7], "long")
+    second = sparktf.Vocabulary.load(tmp_path / "first").extend(day, "the.id", max_size=7)
+    assert (ids_of(first), ids_of(second)) == ([30, 10, 20], [30, 10, 20, 2**40, 4, 5])
+    assert second.counts.tolist() == [2, 1, 1, 4, 2, 1, 1]
+    second.save(tmp_path / "second")
+    assert sparktf.Vocabulary.load(tmp_path / "second").counts.tolist() == second.counts.tolist()
+    assert ids_of(first.extend(day, "the.id", min_count=3)) == [30, 10, 20]
+    with pytest.raises(ValueError, match="max_size must be at least 4"):
+        first.extend(day, "the.id", max_size=3)
+    with pytest.raises(sparktf.DataError, match="this needs bigint"):
+        first.extend(frame(spark, ["20"], "string"), "the.id")
+
+
+def test_given_ids():
+    for ids in (TEXTS, np.array(TEXTS), iter(TEXTS), [text.encode() for text in TEXTS]):
+        assert ids_of(sparktf.Vocabulary.from_ids(ids)) == TEXTS
+    for ids, message in [
+        ([], "empty"),
+        (["a", None], "null"),
+        ([1, 2, 1], "1 more than once"),
+        ([1, "a"], "all strings or all"),
+        ([2**63], "64-bit"),
+        ([0.5], "double"),
+        ({1, 2}, "in the order"),
+        ("abc", "a list or an array"),
+    ]:
+        with pytest.raises((sparktf.DataError, TypeError), match=message):
+            sparktf.Vocabulary.from_ids(ids)
+
+
+def test_arrays_of_ids(spark):
+    rows = [["b", "a", "b"], [], None, ["c", None, "b"], ["b", "a", "b"], ["a"]]
+    df = frame(spark, rows, "array<string>")
+    genres = sparktf.build_vocabulary(df, "the.id", min_count=2)
+    assert (ids_of(genres), genres.counts.tolist()) == (["b", "a"], [2, 5, 3])
+    both = genres.decode(genres.encode(df, "the.id", "i"), "i", "the back").orderBy("n").collect()
+    assert [row.i for row in both] == [[1, 2, 1], [], None, [0, 0, 1], [1, 2, 1], [2]]
+    assert [row["the back"] for row in both] == [*rows[:3], [None, None, "b"], *rows[4:]]
+    assert ids_of(genres.extend(df, "the.id")) == ["b", "a", "c"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -205,7 +206,13 @@ def test_a_port_is_held_and_its_theft_is_named(spark):
 def test_results_that_cannot_travel(spark):
     options = {"num_slots": 1, "use_custom_strategy": True}
     fails(lambda: threading.Lock(), "cannot be pickled for the driver", **options)
-    fails(lambda: os.urandom(5 << 20), "5 MiB, and spark.driver.maxResultSize allows 4", **options)
+
+
+def test_a_result_above_sparks_limit_comes_through_storage(spark):
+    found = Runner(num_slots=1, use_custom_strategy=True).run(
+        lambda: random.Random(1).randbytes(5 << 20)
+    )
+    assert found == random.Random(1).randbytes(5 << 20)
 
 
 def test_a_full_disk(spark, tmp_path):

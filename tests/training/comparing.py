@@ -79,7 +79,7 @@ def _run_plain(flavour, workers, programs):
 
 
 @functools.cache
-def distributed(flavour, devices, programs):
+def distributed(flavour, devices, programs, **options):
     """`devices` holds the number of replicas in each worker."""
     root, converters = new_root(), tables()
 
@@ -100,7 +100,7 @@ def distributed(flavour, devices, programs):
     try:
         with _using(flavour):
             sparktf.MirroredStrategyRunner(
-                num_slots=len(devices), use_custom_strategy=True, stall_timeout=10
+                num_slots=len(devices), use_custom_strategy=True, stall_timeout=10, **options
             ).run(train)
     except sparktf.TrainingError as error:
         return error, root

@@ -13,7 +13,7 @@ import tensorflow as tf
 from sparktf import _context
 from sparktf._compat import KerasFlavour, Model
 from sparktf._training.loop._steps import Steps
-from sparktf._training.strategy import Workers
+from sparktf._training.strategy import Workers, answer_remaining_requests, shards_of
 from sparktf.errors import SparkTFError
 
 
@@ -75,6 +75,8 @@ class Callbacks:
             steps=options.steps,
         )
         others = [c for c in chosen if type(c) not in (*reporters, api.ModelCheckpoint)]
+        if any(map(shards_of, keras.weights(model))):  # saving them takes all workers
+            others += [c for c in chosen if getattr(c, "save_freq", "epoch") != "epoch"]
         self._runs_between_batches = {
             mode: self.anyone(any(_has_batch_hook(c, api.Callback, mode) for c in others))
             for mode in ("train", "test")
@@ -89,6 +91,8 @@ class Callbacks:
         end = getattr(self.list, f"on_{mode}_batch_end")
         for first in stream:
             begin(start)
+            if self._runs_between_batches[mode]:
+                answer_remaining_requests()
             found = [first()]
             found += [step() for step in itertools.islice(stream, self._per_call - 1)]
             start += len(found)

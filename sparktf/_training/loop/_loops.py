@@ -7,24 +7,36 @@ of their callbacks with the installed Keras's.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import time
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from sparktf import _context
-from sparktf._checkpoints import CheckpointOptions, Checkpoints, Progress, Training
+from sparktf._checkpoints import (
+    CheckpointOptions,
+    Checkpoints,
+    Peers,
+    Progress,
+    TableIds,
+    Training,
+    WarmStart,
+)
 from sparktf._compat import Batching, Examples, History, KerasFlavour, Logs, Model
 from sparktf._context import Phase
-from sparktf._training.loop import _curves, _inputs, _recording
+from sparktf._training.loop import _curves, _inputs, _recording, _table_ids
 from sparktf._training.loop._arguments import BatchArguments, EvaluateArguments, FitArguments
 from sparktf._training.loop._callbacks import CallbackOptions, Callbacks, plain
 from sparktf._training.loop._description import Fact, describe_model, learning_rates
 from sparktf._training.loop._non_finite import LossWatch
 from sparktf._training.loop._steps import Steps, StepsFactory
 from sparktf._training.loop._weights import copy_chiefs_weights
-from sparktf._training.strategy import require_same, workers_of
+from sparktf._training.strategy import Workers, from_each, require_same, workers_of
 from sparktf.errors import DataError, SparkTFError
+
+_Tables = Callable[[], dict[int, TableIds]]
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,7 @@ class LoopOptions:
     steps: StepsFactory
     checkpoints: CheckpointOptions | None
     curves: str | None  # TensorBoard's folder
+    warm_start: WarmStart | None = None
     fit_numbers: itertools.count[int] = field(default_factory=itertools.count)
 
 
@@ -67,7 +80,18 @@ class Loops:
             )
         steps = self.options.steps(self.keras, model, data, training)
         steps.build()
+        _table_ids.require_ids_in_range(self.keras, model, steps.table_uses(), data.adapted.dataset)
         return steps
+
+    def _tables(self, model: Model, steps: Steps, data: _inputs.InputData) -> _Tables:
+        find = functools.partial(_table_ids.ids_of_tables, self.keras, model)
+        return functools.cache(lambda: find(steps.table_uses(), data.adapted.dataset))
+
+    def _start_warm(self, model: Model, steps: Steps, tables: _Tables, training: bool) -> None:
+        if self.options.warm_start is not None:
+            self.options.warm_start.apply(
+                self.keras, model, _peers(steps.workers), tables, training
+            )
 
     def fit(self, model: Model, given: FitArguments) -> History:
         keras = self.keras
@@ -88,6 +112,8 @@ class Loops:
         options = CallbackOptions(given.callbacks, given.verbose, limit or data.steps, epochs, True)
         callbacks = Callbacks(keras, model, steps.workers, options)
         copy_chiefs_weights(keras, model, steps.workers)
+        tables = self._tables(model, steps, data)
+        self._start_warm(model, steps, tables, True)
         model.stop_training = False
         callbacks.list.on_train_begin()
         fit = _Fit(
@@ -95,7 +121,27 @@ class Loops:
         )
         if self.options.checkpoints is not None:
             training = _recording.record(described, data, given, epochs, steps.workers)
-            fit = self._resumed(fit, self.options.checkpoints, training)
+            fit = self._resumed(fit, self.options.checkpoints, training, tables)
+        try:
+            logs = self._train(fit, given, (epochs, limit), validation, held_out_limit)
+            steps.close()
+            self._finish(fit, logs, epochs)
+        except BaseException:
+            if fit.checkpoints is not None:
+                fit.checkpoints.abandon()
+            raise
+        return model.history
+
+    def _train(
+        self,
+        fit: _Fit,
+        given: FitArguments,
+        lengths: tuple[int, int | None],
+        validation: Steps | None,
+        held_out_limit: int | None,
+    ) -> Logs | None:
+        """`lengths` are the number of epochs, and the most steps in each."""
+        keras, model, callbacks, (epochs, limit) = self.keras, fit.model, fit.callbacks, lengths
         progress, logs = fit.progress, None
         while progress.epoch < epochs and not progress.stopped:
             epoch = progress.epoch
@@ -114,9 +160,7 @@ class Loops:
             self._publish(progress, epochs, logs)
             if fit.checkpoints is not None:
                 fit.checkpoints.save(progress)
-        steps.close()
-        self._finish(fit, logs, epochs)
-        return model.history
+        return logs
 
     def _split(self, given: FitArguments) -> tuple[Examples, Examples | None]:
         valid = given.validation_data
@@ -141,10 +185,20 @@ class Loops:
         if fit.steps.workers.count > 1:
             require_same(fit.steps.workers, learning_rates(self.keras, fit.model))
 
-    def _resumed(self, fit: _Fit, options: CheckpointOptions, training: Training) -> _Fit:
+    def _resumed(
+        self, fit: _Fit, options: CheckpointOptions, training: Training, tables: _Tables
+    ) -> _Fit:
         options = replace(options, fit=next(self.options.fit_numbers), training=training)
-        checkpoints = Checkpoints(options, self.keras, fit.model, fit.steps, fit.callbacks.chosen)
-        return replace(fit, checkpoints=checkpoints, progress=checkpoints.resume(fit.progress))
+        checkpoints = Checkpoints(
+            options,
+            self.keras,
+            fit.model,
+            fit.steps,
+            fit.callbacks.chosen,
+            _peers(fit.steps.workers),
+            tables,
+        )
+        return replace(fit, checkpoints=checkpoints, progress=checkpoints.resume() or fit.progress)
 
     def _finish(self, fit: _Fit, logs: Logs | None, epochs: int) -> None:
         finalize = getattr(fit.model.optimizer, "finalize_variable_values", None)
@@ -224,6 +278,7 @@ class Loops:
         options = CallbackOptions(given.callbacks, given.verbose, limit or data.steps)
         callbacks = Callbacks(keras, model, steps.workers, options)
         copy_chiefs_weights(keras, model, steps.workers)
+        self._start_warm(model, steps, self._tables(model, steps, data), False)
         logs = self._test(model, steps, callbacks, limit)
         _context.activity.phase = Phase.LOADING
         return logs if given.return_dict else keras.in_order(model, logs)
@@ -236,10 +291,17 @@ class Loops:
         batching = Batching(steps=1, class_weight=given.class_weight)
         data = _inputs.prepare(self.keras, model, given.examples, batching)
         steps = self._steps(model, data, training, 1)
+        self._start_warm(model, steps, self._tables(model, steps, data), training)
         if given.reset_metrics:
             model.reset_metrics()
         logs = plain(steps.settle([step() for step in steps.epoch(1)][-1]))
         return logs if given.return_dict else self.keras.in_order(model, logs)
+
+
+def _peers(workers: Workers) -> Peers:
+    return Peers(
+        workers.count, workers.index, lambda value: from_each(workers, value, "checkpoint")
+    )
 
 
 def _report(where: str, logs: Logs, epoch_ended: bool) -> None:

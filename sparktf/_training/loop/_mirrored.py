@@ -23,6 +23,7 @@ from sparktf._training.step import (
     Announcements,
     Columns,
     Step,
+    TableUse,
     assemble,
     component_specs,
     components_of,
@@ -134,6 +135,9 @@ class MirroredSteps:
 
     def variables(self) -> list[tf.Variable]:
         return self._step.variables
+
+    def table_uses(self) -> list[TableUse]:
+        return self._step.table_uses
 
     def _choose(self, table: Announcements) -> None:
         if self._exact and self._input.own and self._fixed_rows:

@@ -219,6 +219,9 @@ class AsynchronousSteps:
         parts = zip(np.split(values, edges), self._logs, strict=False)
         return tf.nest.pack_sequence_as(self._structure, [p.reshape(log.shape) for p, log in parts])
 
+    def table_uses(self) -> list[Any]:
+        return []
+
     def variables(self) -> list[tf.Variable]:
         return self._variables
 

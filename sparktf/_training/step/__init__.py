@@ -1,6 +1,8 @@
 """Child process: from the step that one process would run to the step of each replica."""
 
 from sparktf._training.step._components import assemble, component_specs, components_of
+from sparktf._training.step._first_rows import rows_of_result
+from sparktf._training.step._ids import Lookup, TableUse, arguments_returned, lookups_of
 from sparktf._training.step._layout import (
     FINGERPRINT,
     FIRST_SIZE,
@@ -24,11 +26,16 @@ __all__ = [
     "STOP",
     "Announcements",
     "Columns",
+    "Lookup",
     "Step",
+    "TableUse",
+    "arguments_returned",
     "assemble",
     "component_specs",
     "components_of",
+    "lookups_of",
     "patch_tracing",
+    "rows_of_result",
     "step_of",
     "variables_of",
     "warn_once",

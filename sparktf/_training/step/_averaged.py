@@ -19,7 +19,7 @@ from sparktf._training.step._function import Function, Node, Ref
 from sparktf._training.step._graph import Graph, Op, note
 from sparktf._training.step._placements import Call, Partition, Split, Value, measured
 from sparktf._training.step._rewriter import Rewriter
-from sparktf._training.step.rules import _control_flow
+from sparktf._training.step.rules import _control_flow, _tables
 from sparktf._training.step.rules._registry import Rules, joined
 from sparktf._training.strategy import WholeBatchReplica
 
@@ -106,7 +106,7 @@ class Writer:
             "segments": [lambda rewriter, call: call.inputs[:1]],
             "StatelessRandomGetKeyCounter": [_own_key],
         }
-        return joined(own, _control_flow.RULES)
+        return joined(own, _control_flow.RULES, _tables.RULES)
 
     def _whole(self, ref: Ref, call: Call) -> Value:
         return Value(ref, measured(ref, call.op.shapes[0]))
@@ -171,7 +171,7 @@ class Writer:
                 given[at] = Value(f.op("Identity", given[at].ref), ())
                 given[at].ref.node.after, self._before[given[at].ref] = [before.node], before
         self._last_reads = _last_reads(graph, totals)
-        local = _local_ops(graph, variables, self._last_reads)
+        local = rewriter.local_ops = _local_ops(graph, variables, self._last_reads)
         outputs, effects = rewriter.run(graph, given)
         results = [
             self._average(f, value) if source.op in local and _is_number(value) else value.ref
@@ -241,4 +241,4 @@ def _spread(graph: Graph, local: set[Op], joined_reads: set[Op]) -> None:
         draws = op.type == "replica" or "Random" in op.type or op.type.endswith("PyFunc")
         inner = (other.type for body in op.bodies for other in body.walk())
         if draws or any(s.op in local for s in op.inputs) or any("Random" in t for t in inner):
-            local.update([op, *_graph.written_by(op)])
+            local.update([op, *_graph.written_by(op), *(o for b in op.bodies for o in b.walk())])

@@ -10,7 +10,7 @@ import tensorflow as tf
 from sparktf._compat import AnyTensor, outside_strategy
 from sparktf._training.step import _agreement, _graph
 from sparktf._training.step._graph import Graph, Op
-from sparktf._training.strategy import Group, is_total, mirrored_of
+from sparktf._training.strategy import Group, Shards, is_total, mirrored_of, shards_of
 from sparktf.errors import SparkTFError
 
 _TABLE_WRITES = ("LookupTableInsert", "LookupTableRemove", "LookupTableImport")
@@ -25,10 +25,14 @@ class Captures:
         #: The handles of metrics' variables, with their dtype and shape.
         self.totals: dict[Op, tf.TensorSpec] = {}
         self.variables: dict[Op, tf.TensorSpec] = {}
+        #: The handles of sharded tables, in whose place a device gets that of its own rows.
+        self.tables: dict[Op, Shards] = {}
         self._written = _graph.written_arguments(graph)
         self._copies: list[tuple[Any, tf.Variable]] = []
         self._counters: dict[Op, list[tf.Variable]] = collections.defaultdict(self._new_counters)
         for op, handle in zip(self.arguments, self._tensors, strict=True):
+            if (shards := shards_of(handle)) is not None:
+                self.tables[op] = shards
             if (spec := _variable_spec(handle)) is not None:
                 self.variables[op] = spec
                 if (mirrored := mirrored_of(handle)) is not None and is_total(mirrored):
@@ -60,7 +64,9 @@ class Captures:
         found = []
         for op, tensor in zip(self.arguments, self._tensors, strict=True):
             mirrored = mirrored_of(tensor) if op in self.variables else None
-            if mirrored is not None and mirrored.values[0].handle is tensor:
+            if op in self.tables:
+                tensor = self.tables[op].parts[local].handle
+            elif mirrored is not None and mirrored.values[0].handle is tensor:
                 tensor = mirrored.values[local].handle
             elif op in self.variables and op in self._written and (local or mirrored is not None):
                 self._copies.append((tensor, self._variable(self._read(tensor), local)))

@@ -20,10 +20,11 @@ from sparktf._training.step.rules import (
     _random,
     _shapes,
     _sums,
+    _tables,
 )
 from sparktf._training.step.rules._registry import joined
 
-_MODULES = (_effects, _control_flow, _dilation, _indices, _lists, _random, _shapes, _sums)
+_MODULES = (_effects, _control_flow, _dilation, _indices, _lists, _random, _shapes, _sums, _tables)
 RULES = joined(*(module.RULES for module in _MODULES))
 
 

@@ -166,7 +166,7 @@ class Schedule:
         label = f.constant([replica.index], tf.float32)
         parts, words = [node.inputs[0] for node in [*sums, *gathers]], _words(gathers)
         if not isinstance(words, int):
-            spare = f.op("Sub", _rounded_up(f, f.size(words)), f.size(words))
+            spare = f.op("Sub", rounded_up(f, f.size(words)), f.size(words))
             parts.append(f.op("Fill", f.reshape(spare, [1]), f.constant(0, tf.float32)))
         sent = self._send("CollectiveGatherV2", f.concat([*parts, label]))
         rows = f.reshape(sent, [replica.count, -1])
@@ -211,7 +211,7 @@ def _words(requests: Iterable[Node]) -> Size:
     return sum(node.facts.words for node in requests)
 
 
-def _rounded_up(f: Function, count: Ref) -> Ref:
+def rounded_up(f: Function, count: Ref) -> Ref:
     """Within a 64th above `count`: each size that occurs takes a collective key for good."""
     logarithm = f.op("Log1p", f.cast(count, tf.float64))
     octave = f.cast(f.op("Mul", logarithm, f.constant(1.001 / math.log(2), tf.float64)), tf.int32)

@@ -13,6 +13,7 @@ from sparktf._training.step import _entries, _placements, _sizes
 from sparktf._training.step._function import Function, Ref
 from sparktf._training.step._graph import Shape
 from sparktf._training.step._placements import Form, Value, merged
+from sparktf.errors import SparkTFError
 
 ABSENT = Form(is_absent=True)
 #: Writes a list or an optional again, with its content in another form.
@@ -70,6 +71,11 @@ def made_whole(form: Form) -> Form:
 
 def converted(value: Value, form: Form) -> Ref:
     """What this replica holds of `value` in that form."""
+    if "table" in value.memo:
+        raise SparkTFError(
+            "A branch or a loop of the step chooses among sharded tables. Look up rows in each "
+            "and choose among those, or raise shard_tables_above."
+        )
     if form.split:
         return _placements.part(value, form.split)
     if form.combine:

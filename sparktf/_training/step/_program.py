@@ -29,8 +29,9 @@ from sparktf._training.step._graph import Op
 from sparktf._training.step._layout import Announcements, Columns, Layout
 from sparktf._training.step._placements import IMPOSSIBLE, Value, as_whole, measured
 from sparktf._training.step._rewriter import Rewriter
-from sparktf._training.step.rules import _random
+from sparktf._training.step.rules import _random, _tables
 from sparktf._training.strategy import Group
+from sparktf.errors import SparkTFError
 
 _FASTER = (
     "Rewrite it with ops that work row by row, or pass exact=False to the runner to let each "
@@ -44,13 +45,14 @@ class Program:
     def __init__(
         self,
         traced: tf.types.experimental.ConcreteFunction,
+        graph: _graph.Graph,
         columns: Columns,
         group: Group,
         name: str,
         exact: bool,
     ) -> None:
         self._traced, self._group, self._name, self._exact = traced, group, name, exact
-        self._graph = graph = _graph.read(traced.graph)
+        self._graph = graph
         self._captures = Captures(traced, graph, group)
         self._captures.agree(graph)
         self._captured = [self._captures.on_device(at) for at in range(len(group.devices))]
@@ -89,7 +91,13 @@ class Program:
                 break
             split = None not in blamed and not blamed <= whole_ops
             whole_ops |= blamed
-        if not _agreement.is_same_everywhere(self._group.workers, summary) and self._exact:
+        is_same = _agreement.is_same_everywhere(self._group.workers, summary)
+        if not is_same and self._captures.tables:
+            raise SparkTFError(
+                "Only some workers print or summarize rows in the step, which a model with sharded "
+                "tables cannot do. Do so on all workers, or in a callback."
+            )
+        if not is_same and self._exact:
             warn_once(
                 "Only some workers print or summarize rows in the step, so each computes the "
                 "whole batch. Do so on all workers, or in a callback."
@@ -121,6 +129,9 @@ class Program:
             return counters.setdefault(op, f.argument(tf.resource))
 
         rewriter = Rewriter(f, _exact.RULES, schedule, counter, whole)
+        for op, value in zip(graph.arguments, given, strict=True):
+            if op in captures.tables:
+                _tables.mark(rewriter, value, captures.tables[op])
         announced = _exchanges.stack(f, upcoming, (columns.width,))
         if self._exact:
             rows, given[:count] = columns.values(f, table, refs[:count], layout, usual)

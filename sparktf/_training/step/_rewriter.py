@@ -19,6 +19,7 @@ from sparktf._training.step._function import Function, Node, Ref, constant_attrs
 from sparktf._training.step._graph import Graph, Op
 from sparktf._training.step._placements import Call, Partition, Value, merged
 from sparktf._training.step._sizes import Size
+from sparktf._training.step.rules import _tables
 from sparktf._training.step.rules._dilation import Blocks
 from sparktf._training.step.rules._registry import Rules
 
@@ -35,6 +36,10 @@ class Rewriter:
     op: Op | None = None  # of the traced step
     after: Sequence[Node] = ()  # what that must wait for
     blocks: dict[Blocks, Partition] = field(default_factory=dict)
+    tables: dict[int, Partition] = field(default_factory=dict)  # of sharded ones, by their rows
+    local_ops: set[Op] = field(
+        default_factory=set
+    )  # with `exact` off: those that differ by replica
     _evenly: dict[Any, Partition] = field(default_factory=dict)
 
     @contextlib.contextmanager
@@ -63,6 +68,8 @@ class Rewriter:
         return outputs, [node for op in graph.effects for node in done[op]]
 
     def place(self, call: Call) -> Sequence[Value]:
+        if self.tables and not call.op.bodies and any("table" in v.memo for v in call.inputs):
+            return _tables.place(self, call)
         if self.takes_whole(call.op) and not call.op.bodies:
             return self.on_whole_inputs(call)
         for rule in self.rules.get(call.op.type, ()):

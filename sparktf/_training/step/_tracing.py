@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,8 @@ from tensorflow.python.autograph.core import ag_ctx
 
 from sparktf._checkpoints import handles_of
 from sparktf._compat import KerasFlavour, Logs, Model, Specs, Tensors
-from sparktf._training.step import _averaged, _components
+from sparktf._training.step import _averaged, _components, _ids
+from sparktf._training.step._graph import Graph, read
 from sparktf._training.step._layout import Announcements, Columns
 from sparktf._training.step._program import Program
 from sparktf._training.strategy import (
@@ -60,6 +62,15 @@ class Step:
         """It creates whatever variables the model still lacks."""
         function = tf.function(self._plain, autograph=False)
         self._traced = function.get_concrete_function(*_components.component_specs(self._spec))
+        _ids.warn_of_walked_tables(self._traced, self._graph)
+
+    @functools.cached_property
+    def table_uses(self) -> list[_ids.TableUse]:
+        return [] if self._traced is None else _ids.table_uses(self._traced, self._graph)
+
+    @functools.cached_property
+    def _graph(self) -> Graph:
+        return read(self._traced.graph)
 
     @property
     def variables(self) -> list[tf.Variable]:
@@ -69,7 +80,9 @@ class Step:
     def program(self) -> Program:
         if self._program is None:
             columns = Columns(_components.component_specs(self._spec))
-            self._program = Program(self._traced, columns, self._group, self._name, self.exact)
+            self._program = Program(
+                self._traced, self._graph, columns, self._group, self._name, self.exact
+            )
         return self._program
 
     def function_for(self, table: Announcements) -> Callable[..., Sequence[Any]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 # Far above the keys that tf.distribute hands out.
 _WORKERS_KEY, REPLICAS_KEY, _INSTANCE_KEYS = 1 << 28, 1 << 29, 1 << 30
+#: What all workers do before each collective between steps.
+before_each: list[Callable[[Workers], None]] = []
 
 
 def instance_key_terms(site: str) -> tuple[int, int, int, int]:
@@ -33,9 +35,14 @@ class Workers:
     index: int = 0
 
     def sum(self, values: NDArray[Any], site: str) -> NDArray[Any]:
+        for prepare in before_each:
+            prepare(self)
+        return self.sum_now(values, site)
+
+    def sum_now(self, values: NDArray[Any], site: str) -> NDArray[Any]:
         if self.count == 1 or not values.size:
             return values
-        with tf.device("CPU:0"):
+        with tf.init_scope(), tf.device("CPU:0"):
             total = tf.raw_ops.CollectiveReduceV2(
                 input=values.ravel(), merge_op="Add", final_op="Id", **self._keys(site, values)
             )

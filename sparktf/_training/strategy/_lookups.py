@@ -14,6 +14,7 @@ from tensorflow.python.distribute.values import DistributedVariable
 
 from sparktf._compat import AnyTensor, Patch, Stock, replace
 from sparktf._training.strategy._replica import current_replica, is_total
+from sparktf._training.strategy._shards import shards_of
 
 
 def install() -> None:
@@ -33,9 +34,10 @@ def install() -> None:
 
 
 def _local(table: tf.Variable) -> tf.Variable:
-    """Within a step, this replica's copy."""
+    """Within a step, this replica's copy. Any of a sharded table's knows how to fetch rows."""
     is_mirrored = isinstance(table, DistributedVariable) and not is_total(table)
-    return table._get_on_device_or_primary() if is_mirrored and current_replica() else table
+    is_local = is_mirrored and (current_replica() or shards_of(table))
+    return table._get_on_device_or_primary() if is_local else table
 
 
 def install_keras3(keras: ModuleType) -> None:
@@ -43,9 +45,9 @@ def install_keras3(keras: ModuleType) -> None:
     def take(
         stock: Stock, x: tf.Variable, indices: AnyTensor, axis: int | None = None
     ) -> AnyTensor:
-        table = x.value if current_replica() and isinstance(x, keras.Variable) else None
-        is_plain = isinstance(indices, (tf.Tensor, tf.RaggedTensor))
-        if axis != 0 or not is_plain or not isinstance(table, tf.Variable):
+        is_plain = axis == 0 and isinstance(indices, (tf.Tensor, tf.RaggedTensor))
+        table = x.value if is_plain and isinstance(x, keras.Variable) else None
+        if not isinstance(table, tf.Variable) or not (current_replica() or shards_of(table)):
             return stock(x, indices, axis)
 
         def rows(ids: tf.Tensor) -> tf.Tensor:

@@ -17,6 +17,11 @@ def current_replica() -> WholeBatchReplica | None:
     return getattr(_thread, "replica", None)
 
 
+def is_in_step() -> bool:
+    """Whether the op that is made now goes into a step, which the rewriter will read."""
+    return getattr(_thread, "in_step", False) and not tf.executing_eagerly()
+
+
 def is_total(variable: tf.Variable) -> bool:
     """Whether each replica holds a part of the value, as with a metric's state."""
     return (
@@ -55,6 +60,14 @@ class StepContext(tf.distribute.ReplicaContext):
     def __init__(self, strategy: tf.distribute.Strategy, replica: WholeBatchReplica) -> None:
         super().__init__(strategy, 0)
         self._replica, self._local_replica_id = replica, 0
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        _thread.in_step = True
+
+    def __exit__(self, *exception: object) -> None:
+        _thread.in_step = False
+        super().__exit__(*exception)
 
     @property
     def replica_id_in_sync_group(self) -> tf.Tensor:

@@ -28,6 +28,8 @@ def install() -> None:
         variable = stock(*args, **kwargs)
         for local in getattr(variable, "values", ()):
             local.handle.sparktf_mirrored = weakref.ref(variable)
+        if isinstance(owner := kwargs.get("colocate_with"), tf.Variable):
+            variable.sparktf_owner = weakref.ref(owner)  # an optimizer's state is for it
         if _is_shared_total(variable):
             _give_to_first_replica(variable, variable._primary.read_value())
         return variable
@@ -38,6 +40,8 @@ def install() -> None:
     ) -> object:
         given = kwargs["initial_value"]
         dtype = kwargs.get("dtype") or getattr(given, "dtype", None)
+        if given is None:  # a sharded table
+            return None
         if replica_id == 0 and dtype is not None and tf.as_dtype(dtype) not in _BROADCASTABLE:
             return given
 

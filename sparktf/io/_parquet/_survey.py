@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,14 +23,17 @@ from sparktf.io._parquet._source import File, ParquetSource
 from sparktf.io._schema import (
     FLOAT32_LIMIT,
     ITEM,
+    LINEAGE_KEY,
     FieldPath,
     Profile,
     ValueFacts,
+    lineages,
     merge_facts,
     observe_values,
     require_columns,
 )
 
+_SPARKS_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 _ON_DRIVER_BYTES = 256 << 20
 _BYTES_PER_TASK = 256 << 20
 
@@ -132,6 +136,8 @@ def _survey_file(root: str, rules: ReadRules, file: File) -> _Findings:
             for batch in opened.batches(count, undecided):
                 for name in undecided:
                     merge_facts(found.profile, observe_values(batch.column(name), (name,)))
+        if LINEAGE_KEY.encode() in (text := (footer.metadata or {}).get(_SPARKS_SCHEMA, b"")):
+            merge_facts(found.profile, lineages(json.loads(text)))
         for name, problem in rules.changed_columns(opened):
             problem += f" in {url}. Read it with Spark and pass the DataFrame."
             merge_facts(found.profile, [((name,), ValueFacts(problem=problem))])
@@ -157,6 +163,7 @@ def _from_statistics(
     """A flat column's facts from the footer, or None where the values must be read."""
     if pa.types.is_timestamp(kind) and kind.unit == "ns":
         return None
+    highest: list[int] = []
     nulls, size, is_double = False, 0, pa.types.is_float64(kind)
     for group in groups:
         chunk = group.column(index)
@@ -165,8 +172,12 @@ def _from_statistics(
             return None
         if is_double and not (stats.has_min_max and max(-stats.min, stats.max) < FLOAT32_LIMIT):
             return None
+        if pa.types.is_signed_integer(kind) and stats.has_min_max:
+            highest.append(stats.max)
         nulls, size = nulls or stats.null_count > 0, size + chunk.total_uncompressed_size
-    return ValueFacts(nulls, size=size if arrow.is_bytes(kind) else 0)
+    return ValueFacts(
+        nulls, size=size if arrow.is_bytes(kind) else 0, highest=max(highest, default=None)
+    )
 
 
 def _add_partitions(found: _Findings, partitions: Mapping[str, pa.Array]) -> None:

@@ -13,7 +13,7 @@ from pyspark.sql import DataFrame
 from sparktf._platform import arrow, dataframes
 from sparktf.errors import DataError
 from sparktf.io._reading._sharding import Piece
-from sparktf.io._schema import Profile, require_supported
+from sparktf.io._schema import Profile, lineages, require_supported
 
 
 class SpillBlock(NamedTuple):
@@ -39,7 +39,7 @@ class SpillSource:
     @classmethod
     def like(cls, df: DataFrame) -> SpillSource:
         require_supported(df.schema)
-        return cls(dataframes.arrow_schema(df.schema))
+        return cls(dataframes.arrow_schema(df.schema), dict(lineages(df.schema.jsonValue())))
 
     def shares(self, workers: int) -> list[int]:
         self.pieces(self.held[0], workers, None)

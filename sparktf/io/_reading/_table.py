@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
 
 from sparktf import _context
 from sparktf._checks import whole_number
 from sparktf._context import Role
+from sparktf._platform import arrow
 from sparktf.errors import DataError
 from sparktf.io._reading import _sharding
 from sparktf.io._reading._reader import WINDOW_BYTES, BlockReader
 from sparktf.io._reading._source import Source
-from sparktf.io._schema import ITEM, Leaf, ValueFacts, is_row, plan_columns, require_columns
+from sparktf.io._schema import (
+    ITEM,
+    Leaf,
+    ValueFacts,
+    flatten_leaf,
+    is_row,
+    plan_columns,
+    require_columns,
+    sparse_leaves,
+)
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -53,6 +65,7 @@ class Table:
         ragged: Selection = None,
         pad: Mapping[str, int | Sequence[int] | None] | None = None,
         shuffle_bytes: int = WINDOW_BYTES,
+        sparse: Selection = None,
     ) -> tf.data.Dataset:
         """Return one epoch of batches. Each new iteration is the next epoch.
 
@@ -69,6 +82,7 @@ class Table:
             pad: Array columns to give as dense tensors, padded with zeros or empty strings to a
                 length, or to the longest for None. Nothing is ever cut off.
             shuffle_bytes: The size of the window within which rows are shuffled.
+            sparse: Columns of ML vectors to give as `tf.SparseTensor`.
         """
         batch_size = whole_number("batch_size", batch_size)
         shuffle_bytes = whole_number("shuffle_bytes", shuffle_bytes)
@@ -79,6 +93,7 @@ class Table:
         names = list(dict.fromkeys(name for part in parts for name in _names(part)))
         require_columns([*fill, *pad], self.columns)
         leaves = self._leaves(names, fill, _names(ragged))
+        leaves, widths = self._sparse(leaves, _names(sparse), {*pad, *_names(ragged)}, fill)
         padding = [self._padding(leaf, pad, fill) for leaf in leaves]
         sizes = self._source.shares(count)
         schedules = [_sharding.plan_batches(sizes, at, batch_size, drop_remainder) for at in held]
@@ -100,13 +115,25 @@ class Table:
                 tensor if lengths is None else _tf_dataset.pad(tensor, lengths)
                 for tensor, lengths in zip(tensors, padding, strict=True)
             ]
-            columns = nest(leaves, padded)
+            return element_of(nest(leaves, padded))
+
+        @tf.autograph.experimental.do_not_convert
+        def with_sparse(*batch: Any) -> Any:
+            tensors = dict(zip(order, tf.nest.flatten(batch), strict=True))
+            columns = nest(leaves, [tensors[at] for at in range(len(leaves))])
+            made = {
+                name: _tf_dataset.to_sparse(**columns[name], width=n) for name, n in widths.items()
+            }
+            return element_of(columns | made)
+
+        def element_of(columns: Mapping[str, Any]) -> Any:
             element = tuple(
                 columns[part] if isinstance(part, str) else {name: columns[name] for name in part}
                 for part in parts
             )
             return element if len(element) > 1 else element[0]
 
+        order = tf.nest.flatten(element_of(nest(leaves, range(len(leaves)))))
         shares = [
             _tf_dataset.Epochs(
                 BlockReader(self._source, own, leaves, fill),
@@ -119,11 +146,13 @@ class Table:
         ]
         epochs = shares[0] if len(shares) == 1 else _tf_dataset.JoinedEpochs(shares)
         steps = tf.data.experimental.assert_cardinality(sum(each.steps for each in schedules[0]))
-        dataset = _tf_dataset.cut_batches(epochs, arrange).apply(steps)
+        dataset = _tf_dataset.cut_batches(epochs, arrange)
+        dataset = (dataset.map(with_sparse) if widths else dataset).apply(steps)
         dataset = _tf_dataset.mark_start(
             dataset, len(held) < count, epochs, check, (held[0], count)
         )
         dataset.whole_batch = batch_size if shard is None else None
+        dataset.leaves = [leaves[at] for at in order]
         return dataset
 
     def _select(
@@ -160,6 +189,37 @@ class Table:
                 found = [replace(leaf, dims=(None,) * len(leaf.dims)) for leaf in found]
             leaves += found
         return leaves
+
+    def _sparse(
+        self,
+        leaves: Sequence[Leaf],
+        names: Sequence[str],
+        reshaped: Collection[str],
+        fill: Mapping[str, Any],
+    ) -> tuple[list[Leaf], dict[str, int]]:
+        """With two leaves for each sparse column, and each such column's width."""
+        require_columns(names, self.columns)
+        found, widths = [], {}
+        for leaf in leaves:
+            if (name := leaf.path[0]) not in names:
+                found.append(leaf)
+                continue
+            if not arrow.is_vector(arrow.plain_type(self._source.schema.field(name).type)):
+                raise DataError(f"Column {name!r} holds no ML vectors, so it cannot be sparse.")
+            if name in reshaped:
+                raise ValueError(f"Column {name!r} cannot be both sparse and ragged or padded.")
+            if leaf.dims[0] is None:
+                raise DataError(
+                    f"Column {name!r} has vectors of several sizes, so it cannot be sparse."
+                )
+            widths[name] = leaf.dims[0]
+            found += sparse_leaves(leaf)
+            flatten_leaf(
+                pa.nulls(int(name in fill), self._source.schema.field(name).type),
+                found[-1],
+                fill.get(name),
+            )
+        return found, widths
 
     def _padding(
         self, leaf: Leaf, pad: Mapping[str, int | Sequence[int] | None], fill: Mapping[str, Any]

@@ -96,6 +96,8 @@ class ShardDataset(UnaryUnchangedStructureDataset):
     whole_batch: int | None = None
     #: The first share that it holds, and the number of shares.
     shard_of_table: tuple[int, int] = (0, 1)
+    #: What each tensor of an element holds, in the order of `tf.nest.flatten`.
+    leaves: Sequence[Leaf] = ()
 
     def __init__(
         self,
@@ -200,3 +202,8 @@ def pad(tensor: Any, lengths: Sequence[int]) -> Any:
         blank = "" if tensor.dtype == tf.string else tf.zeros([], tensor.dtype)
         tensor = tf.pad(tensor, [[0, 0], [0, 0], *extra], constant_values=blank)
     return tf.ensure_shape(tensor, [None, None, *lengths])
+
+
+def to_sparse(indices: tf.RaggedTensor, values: tf.RaggedTensor, width: int) -> tf.SparseTensor:
+    places = tf.stack([indices.value_rowids(), indices.values], 1)
+    return tf.SparseTensor(places, values.values, tf.stack([indices.nrows(), width]))

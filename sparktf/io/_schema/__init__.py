@@ -12,14 +12,17 @@ from sparktf.io._schema._columns import (
     require_columns,
     require_fill,
     require_supported,
+    sparse_leaves,
 )
 from sparktf.io._schema._from_tensors import arrow_type, named_parts, tensor_to_arrow
 from sparktf.io._schema._profile import (
     FLOAT32_LIMIT,
     ITEM,
+    LINEAGE_KEY,
     FieldPath,
     Profile,
     ValueFacts,
+    lineages,
     merge_facts,
     observe_values,
 )
@@ -27,6 +30,7 @@ from sparktf.io._schema._profile import (
 __all__ = [
     "FLOAT32_LIMIT",
     "ITEM",
+    "LINEAGE_KEY",
     "STRING",
     "FieldPath",
     "Flat",
@@ -36,6 +40,7 @@ __all__ = [
     "arrow_type",
     "flatten_leaf",
     "is_row",
+    "lineages",
     "merge_facts",
     "named_parts",
     "nulls_message",
@@ -45,5 +50,6 @@ __all__ = [
     "require_columns",
     "require_fill",
     "require_supported",
+    "sparse_leaves",
     "tensor_to_arrow",
 ]

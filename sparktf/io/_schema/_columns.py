@@ -21,6 +21,7 @@ from sparktf._platform import arrow
 from sparktf.errors import DataError
 from sparktf.io._schema._profile import (
     ITEM,
+    STORED,
     TOO_FINE,
     FieldPath,
     Profile,
@@ -178,6 +179,14 @@ def plan_columns(
     return leaves
 
 
+def sparse_leaves(dense: Leaf) -> list[Leaf]:
+    """For a column of ML vectors: the places of the entries that they store, and their values."""
+    return [
+        Leaf((*dense.path[:-1], STORED, ITEM, part), (*dense.keys, part), dtype, (None,))
+        for part, dtype in (("indices", "int64"), ("values", dense.dtype))
+    ]
+
+
 def require_fill(name: str, kind: pa.DataType, fill: Any) -> None:
     """Raise now if `fill` could not stand in for a null of this column."""
     if fill is not None and not isinstance(fill, Mapping):
@@ -193,7 +202,11 @@ def flatten_leaf(array: pa.Array, leaf: Leaf, fill: Any = None) -> Flat:
     for depth, step in enumerate(leaf.path[1:], start=1):
         if array.null_count and fill is None:
             raise _has_nulls(leaf.path[:depth])
-        if arrow.is_sequence(array.type):
+        if step == STORED:
+            if array.null_count and np.any(fill):
+                raise DataError(f"Column {name!r} is sparse, so only 0 can fill its nulls.")
+            array, fill = arrow.stored_entries(array), None
+        elif arrow.is_sequence(array.type):
             array = arrow.as_list(array)
             if array.null_count:
                 row = fill if is_row(fill) else [None] * (leaf.dims[len(lengths)] or 0)

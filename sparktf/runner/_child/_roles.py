@@ -19,16 +19,20 @@ import numpy as np
 import tensorflow as tf
 
 from sparktf import _context
-from sparktf._checkpoints import CheckpointOptions, follow_checkpoints
+from sparktf._checkpoints import CheckpointOptions, WarmStart, follow_checkpoints
 from sparktf._compat import Patch, assign, check_library, reading_locally
 from sparktf._context import Phase, Role
-from sparktf._models import Pickler, to_bytes
-from sparktf._training import TrainingOptions, install
+from sparktf._models import to_bytes, write_result
+from sparktf._platform.folders import CACHE_DIR_SETTING
+from sparktf._training import TrainingOptions, answer_remaining_requests, install
 from sparktf._training.loop import write_curves
+from sparktf.errors import DataError
 from sparktf.io._reading import Table
 from sparktf.runner._child._connection import TaskConnection
 from sparktf.runner._child._tracebacks import BadResult
-from sparktf.runner._protocol import ChildSetup, accepted_keywords
+from sparktf.runner._protocol import ChildSetup, Job, StoredResult, accepted_keywords
+
+_LARGEST_IN_SPARK = 128 << 20
 
 
 def run_role(setup: ChildSetup, scratch: Path, task: TaskConnection) -> None:
@@ -64,9 +68,21 @@ def run_role(setup: ChildSetup, scratch: Path, task: TaskConnection) -> None:
     checkpoints = None
     if options.checkpoint_dir is not None:
         checkpoints = CheckpointOptions(
-            options.checkpoint_dir, options.checkpoint_every, job.run_id
+            options.checkpoint_dir, options.checkpoint_every, job.run_id, scratch
         )
-    install(TrainingOptions(checkpoints, options.tensorboard, scratch, options.exact))
+    warm = None
+    if options.warm_start is not None and job.warm_entry is not None:
+        warm = WarmStart(options.warm_start, job.warm_entry)
+    install(
+        TrainingOptions(
+            checkpoints,
+            options.tensorboard,
+            scratch,
+            options.exact,
+            options.shard_tables_above,
+            warm,
+        )
+    )
     with contextlib.nullcontext() if job.custom_strategy else strategy().scope():
         _context.activity.phase = Phase.LOADING
         # One seed for all ranks: an unseeded shuffle or split must give each the same rows.
@@ -76,24 +92,43 @@ def run_role(setup: ChildSetup, scratch: Path, task: TaskConnection) -> None:
         function, kwargs = load("train")
         result = function(**kwargs)
     if setup.rank == 0:
-        _write_result(result, scratch / "result", job.max_result_bytes)
+        _write_result(result, scratch / "result")
+    answer_remaining_requests()
+    if setup.rank == 0:
+        _store_if_large(scratch / "result", job)
+        if warm is not None and not warm.is_used:
+            print(
+                "WARNING: warm_start loaded nothing, since train_fn called none of fit, evaluate "
+                "and train_on_batch.",
+                file=sys.stderr,
+            )
 
 
-def _write_result(result: object, path: Path, limit: int) -> None:
-    remedy = "Return less, or save it to shared storage inside train_fn and return its path."
+def _write_result(result: object, path: Path) -> None:
     try:
-        with reading_locally(), path.open("wb") as file:
-            Pickler(file).dump(result)
+        with reading_locally():
+            write_result(result, path)
     except Exception as error:
         raise BadResult(
             f"returned a result that cannot be pickled for the driver: {error}\n"
             "Return models, arrays and plain Python values."
         ) from error
-    size = path.stat().st_size
+
+
+def _store_if_large(path: Path, job: Job) -> None:
+    size, limit, problem = path.stat().st_size, job.max_result_bytes, ""
+    # Spark's driver holds a result several times over, in a heap that is often 1 GB.
+    if job.result_folder is not None and size > min(limit // 2 or size, _LARGEST_IN_SPARK):
+        try:
+            write_result(StoredResult.of(path, job.result_folder), path)
+            return
+        except (OSError, DataError) as error:
+            problem = f" It could not be written to {job.result_folder}: {error}"
     if limit and size > limit:
         raise BadResult(
             f"returned a result of {size / 2**20:.0f} MiB, and spark.driver.maxResultSize allows "
-            f"{limit / 2**20:.0f} MiB.\nRaise that setting. {remedy}"
+            f"{limit / 2**20:.0f} MiB.{problem}\nSet {CACHE_DIR_SETTING} to a folder on S3, HDFS "
+            "or a shared mount, which it then passes through, or return less."
         )
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import io
 import logging
 import os
 import pickle
 import re
 import secrets
 import sys
+import tempfile
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,9 +19,9 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
-from sparktf._checkpoints import RunRecord, finish_run, open_run
+from sparktf._checkpoints import Entry, RunRecord, entries, finish_run, newest, open_run
 from sparktf._context import Role
-from sparktf._models import from_bytes
+from sparktf._models import from_bytes, read_result
 from sparktf._platform import (
     dataframes,
     folders,
@@ -29,7 +31,7 @@ from sparktf._platform import (
     shipping,
     storage,
 )
-from sparktf.errors import TrainingError
+from sparktf.errors import DataError, TrainingError
 from sparktf.io import make_spark_converter
 from sparktf.io._reading import SpillSource
 from sparktf.runner._driver import _cluster, _elastic, _errors, _launch, _routing, _tensorboard
@@ -39,6 +41,7 @@ from sparktf.runner._protocol import (
     Job,
     Options,
     Outcome,
+    StoredResult,
     Topology,
     accepted_keywords,
     first_cause,
@@ -75,6 +78,7 @@ class Run:
         spark, topology = self._plan.spark, self._plan.topology
         _check_signature(train_fn, kwargs)
         hadoop.refresh(spark)
+        warm_entry = self._warm_entry()
         frames = {name: df for name, df in kwargs.items() if dataframes.is_dataframe(df)}
         plain = {name: value for name, value in kwargs.items() if name not in frames}
         if spark is None:
@@ -114,6 +118,8 @@ class Run:
             secret=secrets.token_bytes(32),
             hadoop=hadoop.current,
             max_result_bytes=0 if spark is None else _max_result_bytes(spark),
+            result_folder=self._result_folder(),
+            warm_entry=warm_entry,
             task_cpus=None if spark is None else _cluster.task_cpus(spark),
             broadcasts=payload.broadcasts,
             accumulators=payload.accumulators,
@@ -125,6 +131,28 @@ class Run:
             self._cleanup.enter_context(
                 _tensorboard.serve(self._options.tensorboard, tensorboard_host)
             )
+
+    def _warm_entry(self) -> Entry | None:
+        """A run that resumes from its own checkpoints can do without those that it began with."""
+        url, own = self._options.warm_start, self._options.checkpoint_dir
+        if url is None or (own is not None and entries(own) and not entries(url)):
+            return None
+        return newest(url, "warm_start")
+
+    def _result_folder(self) -> str | None:
+        """Nothing is written there unless the result is large."""
+        spark, parent = self._plan.spark, self._options.checkpoint_dir
+        if spark is None or sessions.on_one_host(spark):
+            local = self._cleanup.enter_context(
+                tempfile.TemporaryDirectory(prefix="sparktf-result-")
+            )
+            return storage.absolute(local)
+        with contextlib.suppress(OSError, DataError):
+            if (parent := parent or folders.shared_folder(spark)) is not None:
+                url = f"{parent}/.sparktf-result-{uuid.uuid4().hex}"
+                self._cleanup.callback(_remove_quietly, url)
+                return url
+        return None
 
     def _share(self, data: bytes) -> jobs.Shared:
         shared = jobs.Shared(self._plan.spark, data)
@@ -149,8 +177,7 @@ class Run:
                 remedy = f"Pass {argument}= a folder on S3, HDFS or a shared mount."
                 folders.require_shared(spark, probe, remedy)
             finally:
-                with contextlib.suppress(OSError):
-                    storage.remove(probe)
+                _remove_quietly(probe)
 
     def _open_checkpoints(self, needed: bool) -> tuple[str, int]:
         """The run's id and seed: those of the unfinished run in `checkpoint_dir`, if any."""
@@ -227,6 +254,11 @@ class Run:
             most = tasks - 1  # slots went after they were counted. train_fn has not begun
 
 
+def _remove_quietly(url: str) -> None:
+    with contextlib.suppress(OSError, DataError):
+        storage.remove(url)
+
+
 def _check_signature(train_fn: Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
     try:
         inspect.signature(train_fn, follow_wrapped=False).bind(**kwargs)
@@ -238,7 +270,11 @@ def _check_signature(train_fn: Callable[..., Any], kwargs: Mapping[str, Any]) ->
 
 def _load_result(chief: Outcome) -> Any:
     try:
-        return from_bytes(chief.result)
+        result = read_result(io.BytesIO(chief.result))
+        if not isinstance(result, StoredResult):
+            return result
+        if storage.exists(result.url):
+            return result.load()
     except Exception as error:
         raise TrainingError(
             f"Rank 0 returned a result that the driver cannot load: {error!r}\n"
@@ -246,6 +282,12 @@ def _load_result(chief: Outcome) -> Any:
             0,
             chief.host,
         ) from error
+    raise TrainingError(
+        f"Rank 0 wrote its large result to {result.url}, which the driver does not see.\n"
+        f"Set {folders.CACHE_DIR_SETTING} to a folder on S3, HDFS or a shared mount.",
+        0,
+        chief.host,
+    )
 
 
 def _max_result_bytes(spark: SparkSession) -> int:

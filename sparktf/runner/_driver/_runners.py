@@ -54,8 +54,10 @@ def _checked(given: Options, has_evaluator: bool) -> Options:
             raise ValueError("checkpoint_every needs a checkpoint_dir to save to.")
     if not isinstance(given.exact, bool):
         raise TypeError(f"exact must be True or False, not {given.exact!r}.")
+    above = given.shard_tables_above
     return dataclasses.replace(
         given,
+        shard_tables_above=None if above is None else whole_number("shard_tables_above", above, 0),
         env=dict(given.env),
         startup_timeout=seconds("startup_timeout", given.startup_timeout),
         stall_timeout=seconds("stall_timeout", given.stall_timeout),
@@ -89,6 +91,12 @@ class _Runner(abc.ABC):
         found: dict[str, Any] = {
             name: paths.to_continue(path) for name, path in folders.items() if path is not None
         }
+        if self._options.warm_start is not None:
+            found["warm_start"] = paths.to_read(self._options.warm_start)
+            if found["warm_start"] == found.get("checkpoint_dir"):
+                raise ValueError(
+                    "warm_start names another run's folder. Give this run a new checkpoint_dir."
+                )
         self._options = dataclasses.replace(self._options, **found)
 
     @abc.abstractmethod
@@ -145,6 +153,10 @@ class MirroredStrategyRunner(_Runner):
         exact: False runs the step on each slot's own rows, and averages gradients and logs.
         min_slots: Start, and restart, with as few as this where the cluster has no more.
             `num_slots` still decides which rows each batch holds.
+        shard_tables_above: Bytes. The rows of a larger Embedding, and its optimizer's state, are
+            divided among the slots.
+        warm_start: Another run's `checkpoint_dir`, whose weights and optimizer state this run
+            starts from. A table grows with its vocabulary.
     """
 
     def __init__(
@@ -166,6 +178,8 @@ class MirroredStrategyRunner(_Runner):
         tensorboard_host: str = "127.0.0.1",
         exact: bool = True,
         min_slots: int | None = None,
+        shard_tables_above: int | None = None,
+        warm_start: storage.PathLike | None = None,
     ) -> None:
         options = Options(
             env=env or {},
@@ -176,6 +190,8 @@ class MirroredStrategyRunner(_Runner):
             checkpoint_every=checkpoint_every,
             tensorboard=_text(tensorboard),
             exact=exact,
+            shard_tables_above=shard_tables_above,
+            warm_start=_text(warm_start),
         )
         super().__init__(options, evaluator, tensorboard_host)
         self._num_slots = whole_number("num_slots", num_slots)

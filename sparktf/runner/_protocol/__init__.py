@@ -11,6 +11,7 @@ from sparktf.runner._protocol._spark_state import (
     restore_spark_state,
     restored_broadcast,
 )
+from sparktf.runner._protocol._stored_result import StoredResult
 
 __all__ = [
     "Channel",
@@ -25,6 +26,7 @@ __all__ = [
     "Options",
     "Outcome",
     "Server",
+    "StoredResult",
     "Topology",
     "accepted_keywords",
     "accumulator_values",

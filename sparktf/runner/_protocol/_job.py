@@ -10,6 +10,7 @@ from typing import Any
 
 from pyspark import Accumulator, Broadcast
 
+from sparktf._checkpoints import Entry
 from sparktf._context import Role, WorkerContext
 from sparktf._platform.hadoop import Settings
 from sparktf._platform.jobs import Shared
@@ -30,6 +31,8 @@ class Options:
     checkpoint_every: int | None
     tensorboard: str | None
     exact: bool = True
+    shard_tables_above: int | None = None
+    warm_start: str | None = None
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,8 @@ class Job:
     secret: bytes = field(repr=False)
     hadoop: Settings = field(default_factory=Settings)
     max_result_bytes: int = 0
+    result_folder: str | None = None  # for a result that is larger
+    warm_entry: Entry | None = None  # the checkpoint in `options.warm_start`
     task_cpus: int | None = None  # None where a worker may use its part of the whole host
     broadcasts: Sequence[Broadcast[Any]] = ()
     accumulators: Sequence[Accumulator[Any]] = ()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import itertools
 import os
@@ -10,13 +11,12 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
 from sparktf._compat import check_library, flavour_name
-from sparktf._platform import devices
+from sparktf._platform import devices, storage
 from sparktf.errors import DataError, SparkTFError
 from sparktf.scoring._driver import _loading
 from sparktf.scoring._serving import (
@@ -82,19 +82,25 @@ def _declared(model: Any) -> Any:
             return tf.RaggedTensorSpec(shape, own.dtype, own.ragged_rank, own.row_splits_dtype)
         if getattr(tensor, "ragged", False):
             return tf.RaggedTensorSpec(shape, tensor.dtype, tensor.ragged_rank)
+        if isinstance(own, tf.SparseTensorSpec) or getattr(tensor, "sparse", False):
+            return tf.SparseTensorSpec(shape, tensor.dtype)
         return tf.TensorSpec(shape, tensor.dtype, name=name)
 
     graph = getattr(model, "_functional", None) or model
     given = graph._inputs_struct if hasattr(graph, "_inputs_struct") else model.input
     if isinstance(given, (list, tuple)) and len(given) > 1:
         return _Listed(type(given), {t._keras_history[0].name: spec(t) for t in given})
-    return tf.nest.map_structure(spec, given)
+    specs, (first, *_) = tf.nest.map_structure(spec, given), tf.nest.flatten(given)
+    if not isinstance(given, Mapping) and isinstance(spec(first), tf.SparseTensorSpec):
+        pack = functools.partial(tf.nest.pack_sequence_as, specs)  # such a spec has no name
+        return _Listed(pack, {first._keras_history[0].name: spec(first)})
+    return specs
 
 
 class _Listed:
     """Inputs that a model takes as a list, and that have names all the same."""
 
-    def __init__(self, kind: type, specs: dict[str, Any]) -> None:
+    def __init__(self, kind: Callable[[list[Any]], Any], specs: dict[str, Any]) -> None:
         self.kind, self.specs = kind, specs
 
 
@@ -120,7 +126,8 @@ def _any_batch(spec: Any) -> Any:
     shape = [None, *spec.shape[1:]]
     if isinstance(spec, tf.RaggedTensorSpec):
         return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
-    return tf.TensorSpec(shape, spec.dtype)
+    kind = tf.SparseTensorSpec if isinstance(spec, tf.SparseTensorSpec) else tf.TensorSpec
+    return kind(shape, spec.dtype)
 
 
 def _guesses(built_on: Any) -> Iterator[Any]:
@@ -166,8 +173,7 @@ def _export(flavour: str, model: Any, candidates: Iterable[Any]) -> Servable:
             archive.track(model)
         archive.add_endpoint(OWN_ENDPOINT, function)
         archive.write_out(folder)
-        paths = filter(Path.is_file, Path(folder).rglob("*"))
-        packed = zip_files({str(p.relative_to(folder)): p.read_bytes() for p in paths})
+        packed = zip_files(folder, storage.list_files(folder))
     return describe_archive(packed, OWN_ENDPOINT)
 
 

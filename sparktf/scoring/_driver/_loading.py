@@ -32,7 +32,7 @@ def load(url: storage.PathLike, custom_objects: Mapping[str, Any] | None, safe_m
         if not {"saved_model.pb", "saved_model.pbtxt"} & set(files):
             raise SparkTFError(f"{url} has no saved_model.pb. Give {_KINDS}.")
         own = [name for name in files if name.startswith(("saved_model.", "variables/", "assets/"))]
-        return zip_files({name: storage.read_bytes(f"{url}/{name}") for name in own})
+        return zip_files(url, own)
     data = storage.read_bytes(url)
     try:
         suffix, version, config = _inspect(data)

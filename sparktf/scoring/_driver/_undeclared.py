@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 import tensorflow as tf
 
+from sparktf._platform import arrow
 from sparktf.errors import DataError
 from sparktf.io._reading import nest
 from sparktf.io._schema import (
@@ -47,11 +48,14 @@ def specs(
         leaves = plan_leaves(name, types[name], lengths, "float32")
         if others:
             return tf.TensorSpec([None, 1 + len(others)], getattr(known, "dtype", leaves[0].dtype))
+        if sparse and arrow.is_vector(types[name]):
+            return tf.SparseTensorSpec(_spec(leaves[0], known, False).shape, leaves[0].dtype)
         return nest(leaves, [_spec(leaf, _at(known, leaf.keys[1:]), ragged) for leaf in leaves])[
             name
         ]
 
-    for ragged in (True, False):
+    has_vectors = any(map(arrow.is_vector, types.values()))
+    for ragged, sparse in [(True, False), (False, False), *[(True, True)] * has_vectors]:  # noqa: B007
         if isinstance(inputs, Mapping):
             yield {key: of(part, _at(built_on, (key,)), ragged) for key, part in inputs.items()}
         elif isinstance(built_on, (list, tuple)):

@@ -13,7 +13,7 @@ MAX_BYTES = 2 << 30
 _models: OrderedDict[tuple[str, str, str], tuple[Any, int]] = OrderedDict()
 
 
-def endpoint(digest: str, name: str, archive: Callable[[], bytes]) -> Any:
+def endpoint(digest: str, name: str, archive: Callable[[], bytes | memoryview]) -> Any:
     """The loaded model. The ones used least recently make room for it."""
     key = (digest, name, devices.of_task())
     if key not in _models:

@@ -177,6 +177,18 @@ def _used(column: pa.Array, fields: Sequence[str]) -> pa.Array:
 def _tensor(components: Sequence[NDArray[Any]], spec: Any, start: int, stop: int) -> Any:
     import tensorflow as tf
 
+    if isinstance(spec, tf.SparseTensorSpec):
+        if len(components) == 1:
+            return tf.sparse.from_dense(
+                _tensor(components, tf.TensorSpec(spec.shape, spec.dtype), start, stop)
+            )
+        edges, places, values = components
+        chosen = slice(edges[start], edges[stop])
+        rows = np.repeat(np.arange(stop - start), np.diff(edges[start : stop + 1]))
+        entries = tf.cast(values[chosen], spec.dtype)
+        return tf.SparseTensor(
+            np.stack([rows, places[chosen]], 1), entries, [stop - start, spec.shape[1]]
+        )
     splits = []
     for edges in components[:-1]:
         splits.append(tf.constant(edges[start : stop + 1] - edges[start], spec.row_splits_dtype))

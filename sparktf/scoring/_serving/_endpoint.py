@@ -20,7 +20,9 @@ OWN_ENDPOINT = "sparktf_serve"
 
 
 class Endpoint:
-    def __init__(self, archive: bytes, name: str | None, scratch: str | None = None) -> None:
+    def __init__(
+        self, archive: bytes | memoryview, name: str | None, scratch: str | None = None
+    ) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="sparktf-model-", dir=scratch)
         try:
             _servable.unzip_files(archive, self._folder.name)
@@ -37,10 +39,10 @@ class Endpoint:
         if name is None:
             known = [OWN_ENDPOINT] if hasattr(self._loaded, OWN_ENDPOINT) else list(signatures)
             name = known[0] if len(known) == 1 else "serving_default"
-            if _is_ragged(self._traced("serve")):  # a signature splits those into their parts
+            if _has_parts(self._traced("serve")):  # a signature splits those into their parts
                 name = "serve"
         traced = self._traced(name)
-        if name in signatures and name != OWN_ENDPOINT and not _is_ragged(traced):
+        if name in signatures and name != OWN_ENDPOINT and not _has_parts(traced):
             return name, signatures[name], True
         if traced is None:
             raise ValueError(
@@ -92,7 +94,9 @@ class Endpoint:
             zeros = tf.zeros([size or 2 for size in spec.shape], spec.dtype)
             rank = getattr(spec, "ragged_rank", 0)
             if not rank:
-                return zeros
+                return (
+                    tf.sparse.from_dense(zeros) if isinstance(spec, tf.SparseTensorSpec) else zeros
+                )
             splits = spec.row_splits_dtype
             return tf.RaggedTensor.from_tensor(zeros, ragged_rank=rank, row_splits_dtype=splits)
 
@@ -126,13 +130,19 @@ def describe_inputs(structure: Any, keys: tuple[str, ...] = ()) -> Iterator[Mode
                 yield replace(found, keys=(f"input_{at + 1}",)) if unnamed else found
     elif _is_spec(structure):
         keys = keys or (getattr(structure, "name", None) or "input",)
-        if structure.shape.rank == 0 or isinstance(structure, tf.SparseTensorSpec):
+        if structure.shape.rank == 0:
             raise DataError(
-                f"The model's input {keys[0]!r} is {structure}. Scoring needs dense or ragged "
-                "inputs whose first dimension is the batch. Wrap the model in one that has them."
+                f"The model's input {keys[0]!r} is {structure}. Scoring needs inputs "
+                "whose first dimension is the batch. Wrap the model in one that has them."
             )
         dims = None if structure.shape.rank is None else tuple(structure.shape[1:])
-        yield ModelInput(keys, structure.dtype.name, dims, getattr(structure, "ragged_rank", 0))
+        yield ModelInput(
+            keys,
+            structure.dtype.name,
+            dims,
+            getattr(structure, "ragged_rank", 0),
+            sparse=isinstance(structure, tf.SparseTensorSpec),
+        )
 
 
 def outputs_by_name(result: Any, name: str = "") -> dict[str, Any]:
@@ -155,11 +165,14 @@ def _is_spec(value: Any) -> bool:
     return isinstance(value, tf.TypeSpec)
 
 
-def _is_ragged(traced: Any) -> bool:
+def _has_parts(traced: Any) -> bool:
     if traced is None:
         return False
     parts = tf.nest.flatten([traced.structured_input_signature, traced.structured_outputs])
-    return any(isinstance(part, (tf.RaggedTensorSpec, tf.RaggedTensor)) for part in parts)
+    return any(
+        isinstance(part, (tf.RaggedTensorSpec, tf.RaggedTensor, tf.SparseTensorSpec))
+        for part in parts
+    )
 
 
 def _as_text(kind: pa.DataType) -> pa.DataType:

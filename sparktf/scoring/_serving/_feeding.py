@@ -13,7 +13,14 @@ from numpy.typing import NDArray
 
 from sparktf._platform import arrow
 from sparktf.errors import DataError
-from sparktf.io._schema import STRING, Leaf, flatten_leaf, plan_leaves, require_columns
+from sparktf.io._schema import (
+    STRING,
+    Leaf,
+    flatten_leaf,
+    plan_leaves,
+    require_columns,
+    sparse_leaves,
+)
 from sparktf.scoring._serving._servable import ModelInput, Servable
 
 Selection = str | Sequence[str] | Mapping[str, str | Sequence[str]] | None
@@ -145,8 +152,13 @@ def variable_shapes(feed: Feed, array: pa.Array, leaf: Leaf, fill: Any) -> list[
 def input_components(
     feed: Feed, arrays: Sequence[pa.Array], leaves: Sequence[Leaf], fills: Sequence[Any]
 ) -> list[NDArray[Any]]:
-    """The row splits of each ragged dimension of the input, and then its values."""
+    """The row splits of each ragged dimension of the input, and then its values.
+
+    A sparse one has its rows' splits, its entries' places within their rows, and their values.
+    """
     given, leaf = feed.input, leaves[0]
+    if _is_sparse(feed, arrays[0].type):
+        return _entries(given, arrays[0], leaf, fills[0])
     flats = list(map(flatten_leaf, arrays, leaves, fills))
     values = [arrow.to_numpy(f.values) if leaf.dtype == STRING else f.values for f in flats]
     if given.guessed and "float" in given.dtype:
@@ -169,6 +181,24 @@ def input_components(
         open_sizes = iter(shape[1:]) if None in given.dims else None
         shape[1:] = [next(open_sizes) if open_sizes and n != 1 else n or 0 for n in given.dims]
     return [*map(arrow.offsets, lengths[: given.ragged_rank]), values[0].reshape(shape)]
+
+
+def _is_sparse(feed: Feed, kind: pa.DataType) -> bool:
+    """Whether ML vectors feed a sparse input, and so need never be dense."""
+    dims = feed.input.dims or ()
+    is_row = len(dims) == 1 and dims[0] is not None
+    return feed.input.sparse and is_row and arrow.is_vector(arrow.plain_type(kind))
+
+
+def _entries(given: ModelInput, array: pa.Array, leaf: Leaf, fill: Any) -> list[NDArray[Any]]:
+    sizes = arrow.lengths(array.drop_null())
+    if (sizes != leaf.dims[0]).any():
+        raise DataError(
+            f"The model expects {given}, and found a vector of {sizes[sizes != leaf.dims[0]][0]} "
+            f"in column {leaf.path[0]!r}. Give it the same numFeatures as in training."
+        )
+    places, values = (flatten_leaf(array, one, fill) for one in sparse_leaves(leaf))
+    return [arrow.offsets(places.lengths[0]), places.values, values.values]
 
 
 def _require_exact(given: ModelInput, array: pa.Array, leaf: Leaf, fill: Any) -> None:

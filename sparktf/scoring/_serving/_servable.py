@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import io
+import shutil
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import pyarrow as pa
+
+from sparktf._platform import storage
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class ModelInput:
     dims: tuple[int | None, ...] | None  # None for an unknown rank
     ragged_rank: int = 0
     guessed: bool = False  # the model did not declare `dtype`
+    sparse: bool = False
 
     @property
     def name(self) -> str:
@@ -52,14 +56,19 @@ class Servable:
         return pa.struct(self.outputs) if self.is_named else self.outputs[0][1]
 
 
-def zip_files(files: Mapping[str, bytes]) -> bytes:
+def zip_files(url: str, names: Iterable[str]) -> bytes:
+    """Of files below a folder."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name, data in sorted(files.items()):
-            archive.writestr(zipfile.ZipInfo(name), data)
+        for name in sorted(names):
+            with storage.open_input(f"{url}/{name}") as source:
+                member = zipfile.ZipInfo(name)
+                member.file_size = source.size()  # which decides whether it needs ZIP64
+                with archive.open(member, "w") as target:
+                    shutil.copyfileobj(source, target, 8 << 20)
     return buffer.getvalue()
 
 
-def unzip_files(archive: bytes, folder: str) -> None:
-    with zipfile.ZipFile(io.BytesIO(archive)) as opened:
+def unzip_files(archive: bytes | memoryview, folder: str) -> None:
+    with zipfile.ZipFile(pa.BufferReader(archive)) as opened:
         opened.extractall(folder)

@@ -27,7 +27,7 @@ _STATELESS = {
 _SKIPPED_PER_ENTRY = 256  # by a stateful op, each time it runs
 
 
-@RULES.rule("StatelessRandomUniformV2 StatelessRandomNormalV2")
+@RULES.rule("StatelessRandomUniformV2 StatelessRandomNormalV2 StatelessTruncatedNormalV2")
 def _stateless(rewriter: Rewriter, call: Call) -> list[Value]:
     (value,) = rewriter.on_whole_inputs(call, [sizes(call.inputs[0])])
     if numbers(call.inputs[3]) in ([_PHILOX], [_AUTOMATIC]):
@@ -45,7 +45,10 @@ def _stretch(call: Call, shape: Dims, f: Function, split: Split) -> Ref | None:
     group = f.constant(2 if call.op.dtypes[0] == tf.float64 else 4, tf.int64)
     unused = f.reshape(f.cast(f.op("FloorMod", start, group), tf.int32), [1])
     count = f.cast(f.op("AddV2", f.shape([_sizes.product(own)]), unused), call.inputs[0].dtype)
-    moved = advanced(f, counter, f.op("FloorDiv", start, group))
+    steps = f.op("FloorDiv", start, group)
+    if "Truncated" in call.op.type:  # it may draw again, so each entry has 64 steps set aside
+        steps = f.op("Mul", f.op("Mul", steps, group), f.constant(64, tf.int64))
+    moved = advanced(f, counter, steps)
     drawn = Ref(f.copy(call.op, [count, key, moved, algorithm]), 0)
     return f.reshape(f.op("Slice", drawn, unused, [-1]), own)
 
@@ -86,7 +89,7 @@ def _stateful(rewriter: Rewriter, call: Call) -> list[Value] | None:
     return [rewriter.apply(_STATELESS[op.type], shape, key, counter, _PHILOX, dtype=op.dtypes[0])]
 
 
-@RULES.rule("StatelessTruncatedNormalV2 StatelessRandomUniformIntV2")
+@RULES.rule("StatelessRandomUniformIntV2")
 @RULES.rule("RandomUniform RandomStandardNormal TruncatedNormal RandomUniformInt")
 def _drawn_whole(rewriter: Rewriter, call: Call) -> list[Value]:
     return rewriter.on_whole_inputs(call, [sizes(call.inputs[0])])

@@ -1,0 +1,270 @@
+"""Child process: starting a run from the weights and the optimizer's state of another."""
+
+from __future__ import annotations
+
+import collections
+import math
+import sys
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparktf._checkpoints import _files, _numberings, _variables, _weights
+from sparktf._checkpoints._numberings import Ids, TableIds
+from sparktf._checkpoints._parts import Array, Unreadable
+from sparktf._checkpoints._writing import Peers
+from sparktf._compat import KerasFlavour, Model
+from sparktf.errors import SparkTFError
+
+_Facts = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class _Weight:
+    at: int
+    facts: _Facts
+    shape: tuple[int, ...]
+
+    @property
+    def is_table(self) -> bool:
+        return "table" in self.facts
+
+    @property
+    def form(self) -> tuple[int, ...]:
+        return self.shape[1:] if self.is_table else self.shape
+
+    def __str__(self) -> str:
+        return f"{self.facts['layer']}/{self.facts['name']}"
+
+
+@dataclass(frozen=True)
+class _Pair:
+    old: _Weight
+    new: _Weight
+    moved: NDArray[np.int64] | None = None  # each old row's new place, unless it stays
+
+
+class WarmStart:
+    """The first model that a run trains or evaluates gets the weights, once."""
+
+    def __init__(self, url: str, entry: _files.Entry) -> None:
+        self._url, self._entry, self._where = url, entry, f"{url}/{entry.name}"
+        self._model: Callable[[], Model | None] | None = None
+        self._pairs: list[_Pair] | None = []  # None once the optimizer has its state
+
+    @property
+    def is_used(self) -> bool:
+        return self._model is not None
+
+    def apply(
+        self,
+        keras: KerasFlavour,
+        model: Model,
+        peers: Peers,
+        tables: Callable[[], _weights.Tables],
+        training: bool,
+    ) -> None:
+        needs_state = training and self._pairs is not None
+        if self._model is not None and not (needs_state and self._model() is model):
+            return
+        lines: list[str] = []
+
+        def load() -> None:
+            facts, arrays = _files.read(self._url, self._entry)
+            if self._model is None:
+                lines.extend(self._load_weights(keras, model, tables(), facts, arrays))
+                self._model = weakref.ref(model)
+            if needs_state:
+                lines.append(self._load_state(keras, model, facts, arrays))
+                self._pairs = None
+
+        try:
+            peers.together(load)
+        except Unreadable as error:
+            raise _files.cannot_use(error) from None
+        if peers.index == 0:
+            print(
+                "\n  ".join([f"sparktf: Warm start from {self._where}:", *lines]), file=sys.stderr
+            )
+
+    def _load_weights(
+        self,
+        keras: KerasFlavour,
+        model: Model,
+        tables: _weights.Tables,
+        facts: _Facts,
+        arrays: Mapping[str, Array],
+    ) -> list[str]:
+        variables = _variables.numeric_variables(keras.weights(model))
+        described = _weights.describe_weights(keras, model, tables)
+        new = [_Weight(at, described[at], tuple(v.shape)) for at, v in enumerate(variables)]
+        count = sum(name.startswith("weights/") for name in arrays)
+        # Format 1 names no weights, so only a model of the same layers can use them.
+        saved = facts.get("weights") or _as_if_saved(described, facts, keras, model)
+        if len(saved) != count:
+            raise self._unrelated(f"it has {count} weights, and this model has {len(new)}")
+        old = [_Weight(at, saved[at], arrays[f"weights/{at}"].shape) for at in range(count)]
+        pairs = self._matched(old, new)
+        run = [one for table in tables.values() for one in table.all]
+        pairs = [
+            self._with_rows(pair, tables.get(id(variables[pair.new.at]), TableIds()), run)
+            if pair.new.is_table
+            else pair
+            for pair in pairs
+        ]
+        # A weight with a column for each id, such as a softmax over all items, has moved too.
+        renumbered = {pair.old.shape[0] for pair in pairs if pair.moved is not None}
+        self._pairs = pairs = [
+            p for p in pairs if p.new.is_table or not renumbered & {*p.new.shape}
+        ]
+        for pair in pairs:
+            _variables.load(variables[pair.new.at], arrays[f"weights/{pair.old.at}"], pair.moved)
+        _variables.refresh(keras, model)
+        return _report(pairs, old, new)
+
+    def _matched(self, old: Sequence[_Weight], new: Sequence[_Weight]) -> list[_Pair]:
+        """By the layer's name where the user gave one, and else by kind and shape, in order."""
+        names = [{w.facts["layer"] for w in side if w.facts["is_named"]} for side in (old, new)]
+
+        def grouped(weights: Sequence[_Weight]) -> dict[Hashable, list[_Weight]]:
+            groups: dict[Hashable, list[_Weight]] = collections.defaultdict(list)
+            for weight in weights:
+                facts = weight.facts
+                name = facts["layer"] if facts["is_named"] else None
+                groups[name, facts["kind"], facts["place"], weight.is_table, weight.form].append(
+                    weight
+                )
+            return dict(groups)
+
+        pairs: list[_Pair] = []
+        before = grouped(old)
+        for key, now in grouped(new).items():
+            if len(then := before.get(key, [])) == len(now):
+                pairs += map(_Pair, then, now)
+            elif then and now[0].is_table:
+                raise SparkTFError(
+                    f"{self._where} has {len(then)} tables like {now[0]}, and this model has "
+                    f"{len(now)}, so it is not known which is which.\n"
+                    "Give each Embedding a name of its own, the same in both runs."
+                )
+
+        def size(weights: Sequence[_Weight]) -> int:
+            return sum(math.prod(weight.shape) for weight in weights)
+
+        matched = [pair.old for pair in pairs]
+        named = [weight for weight in matched if weight.facts["layer"] in names[0] & names[1]]
+        if 2 * size(matched if 2 * len(matched) > len(old) else named) <= size(old):
+            left = max(
+                (w for w in old if w not in matched), key=lambda w: math.prod(w.shape), default=None
+            )
+            raise self._unrelated(
+                f"{len(matched)} of its {len(old)} weights fit this model"
+                + (f", and {left} {left.shape} does not" if left else "")
+            )
+        return sorted(pairs, key=lambda pair: pair.new.at)
+
+    def _unrelated(self, reason: str) -> SparkTFError:
+        return SparkTFError(
+            f"warm_start names an unrelated model's checkpoint, {self._where}: {reason}.\n"
+            "Name this model's checkpoint_dir, and give layers the same names in both runs."
+        )
+
+    def _with_rows(
+        self, pair: _Pair, table: TableIds, run: Sequence[_numberings.Numbering]
+    ) -> _Pair:
+        saved, before, now = pair.old.facts["table"], pair.old.shape[0], pair.new.shape[0]
+        is_kept = _numberings.keeps_rows(saved["numberings"], table, run)
+        is_same = is_kept and saved["numberings"] == table.facts()["numberings"] and before == now
+        if saved["lookup"] and table.lookup is not None and not is_same:
+            ids = Ids.load(self._url, saved["lookup"])
+            if is_kept and before == ids.size <= now:
+                return pair
+            moved = _numberings.moved_rows(ids, table.lookup, before)
+            if moved is not None and moved.max() < now:
+                return _Pair(pair.old, pair.new, moved)
+            reason = "the two vocabularies share no id, or do not give each id a row of its own"
+        elif is_same or (is_kept and before <= now and not table.is_computed):
+            return pair
+        elif is_kept:
+            how = "its rows are computed, as by hashing" if table.is_computed else "it has shrunk"
+            reason = f"it had {before:,} rows and has {now:,}, and {how}"
+        elif saved["numberings"] and table.all:
+            reason = "its vocabulary was renumbered"
+        else:
+            reason = "only one of the two runs knows its vocabulary, which may be renumbered"
+        raise SparkTFError(
+            f"The table {pair.new} cannot start from {self._where}: {reason}.\n"
+            "Grow the earlier run's vocabulary with extend(), and apply it as that run did. With "
+            "vocabulary.layer() in both models, rows are also matched by id. To start the table "
+            "anew, give its layer another name."
+        )
+
+    def _load_state(
+        self, keras: KerasFlavour, model: Model, facts: _Facts, arrays: Mapping[str, Array]
+    ) -> str:
+        kind = type(model.optimizer).__name__
+        if facts["model"][-1] != f"optimizer {kind}":
+            return f"left fresh: the state of {kind}, since that run had the {facts['model'][-1]}"
+        variables = _variables.numeric_variables(keras.other_state(model))
+        described, pairs = (
+            _weights.describe_state(keras, model),
+            {p.new.at: p for p in self._pairs or ()},
+        )
+        count = sum(name.startswith("other/") for name in arrays)
+        old = _by_owner(facts.get("other") or (described if count == len(described) else []))
+        for key, places in _by_owner(described).items():
+            pair = pairs.get(key) if isinstance(key, int) else None
+            is_setting = isinstance(key, str) and ("learning_rate" in key or "seed" in key)
+            before = old.get(pair.old.at if pair else key, [])
+            if is_setting or (isinstance(key, int) and not pair) or len(before) != len(places):
+                continue
+            for then, now in zip(before, places, strict=True):
+                array, shape = arrays[f"other/{then}"], tuple(variables[now].shape)
+                if pair and (array.shape, shape) == (pair.old.shape, pair.new.shape):
+                    _variables.load(variables[now], array, pair.moved)
+                elif array.shape == shape and not (pair and pair.moved is not None):
+                    _variables.load(variables[now], array)
+        return f"loaded: the state of {kind} for those weights, and its count of steps"
+
+
+def _as_if_saved(
+    described: Sequence[_Facts], facts: _Facts, keras: KerasFlavour, model: Model
+) -> list[_Facts]:
+    layers = [
+        [x for x in lines if not x.startswith(("weight ", "optimizer "))]
+        for lines in (facts["model"], _variables.describe(keras, model))
+    ]
+    unknown = {"table": TableIds().facts()}
+    return [
+        {**one, **unknown} if "table" in one else one for one in described if layers[0] == layers[1]
+    ]
+
+
+def _by_owner(described: Sequence[_Facts]) -> dict[int | str, list[int]]:
+    found = collections.defaultdict(list)
+    for at, facts in enumerate(described):
+        found[facts["name"] if facts["owner"] is None else facts["owner"]].append(at)
+    return found
+
+
+def _report(pairs: Sequence[_Pair], old: Sequence[_Weight], new: Sequence[_Weight]) -> list[str]:
+    same = [str(p.new) for p in pairs if p.moved is None and p.old.shape == p.new.shape]
+    lines = [f"loaded: {', '.join(same) or 'nothing as it was'}"]
+    for pair in pairs:
+        if pair.moved is not None:
+            kept, rows = int((pair.moved >= 0).sum()), pair.new.shape[0]
+            lines.append(
+                f"mapped by id: {pair.new}, with {kept:,} rows kept and {rows - kept:,} fresh"
+            )
+        elif pair.old.shape != pair.new.shape:
+            lines.append(
+                f"grew: {pair.new}, from {pair.old.shape[0]:,} to {pair.new.shape[0]:,} rows"
+            )
+    fresh = [str(w) for w in new if all(w is not pair.new for pair in pairs)]
+    unused = [str(w) for w in old if all(w is not pair.old for pair in pairs)]
+    lines.append(f"left fresh: {', '.join(fresh) or 'no weight'}")
+    return lines + [f"not used: {', '.join(unused)}"] * bool(unused)

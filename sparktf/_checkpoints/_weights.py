@@ -1,0 +1,46 @@
+"""Child process: naming a model's variables, so that another run or `embeddings` can find them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from sparktf._checkpoints._numberings import TableIds
+from sparktf._checkpoints._variables import numeric_variables
+from sparktf._compat import KerasFlavour, Layer, Model
+
+#: By the `id` of the table's variable.
+Tables = Mapping[int, TableIds]
+
+
+def describe_weights(keras: KerasFlavour, model: Model, tables: Tables) -> list[dict[str, Any]]:
+    """For each array of the group "weights"."""
+    owners: dict[int, tuple[Layer, int]] = {}
+    held = [(layer, keras.weights(layer)) for layer in keras.layers(model)[1:]]
+    for layer, weights in sorted(held, key=lambda pair: -len(pair[1])):  # the innermost wins
+        owners.update({id(weight): (layer, at) for at, weight in enumerate(weights)})
+    found = []
+    for weight in numeric_variables(keras.weights(model)):
+        layer, place = owners.get(id(weight), (model, 0))
+        kind, stem = type(layer).__name__, re.sub(r"_\d+$", "", layer.name)
+        facts = {"layer": layer.name, "kind": kind, "place": place, "name": short_name(weight)}
+        facts["is_named"] = stem.replace("_", "") != kind.lower().replace("_", "")
+        if id(weight) in tables or (isinstance(layer, keras.api.layers.Embedding) and not place):
+            facts["table"] = tables.get(id(weight), TableIds()).facts()
+        found.append(facts)
+    return found
+
+
+def describe_state(keras: KerasFlavour, model: Model) -> list[dict[str, Any]]:
+    """For each array of the group "other". An optimizer's slot has its weight's place as owner."""
+    places = {id(w): at for at, w in enumerate(numeric_variables(keras.weights(model)))}
+    found = []
+    for variable in numeric_variables(keras.other_state(model)):
+        owner = vars(variable).get("sparktf_owner")
+        found.append({"name": short_name(variable), "owner": owner and places.get(id(owner()))})
+    return found
+
+
+def short_name(variable: Any) -> str:
+    return str(variable.name.partition(":")[0].rpartition("/")[2])

@@ -1,0 +1,43 @@
+"""Child process and driver: a result that is too large for Spark, and goes through storage."""
+
+from __future__ import annotations
+
+import hashlib
+import tempfile
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from sparktf._models import read_result
+from sparktf._platform import storage
+
+
+@dataclass(frozen=True)
+class StoredResult:
+    """Spark carries this. The digest keeps the driver from unpickling anything else."""
+
+    url: str
+    digest: str
+
+    @classmethod
+    def of(cls, path: Path, folder: str) -> StoredResult:
+        url = f"{folder}/{uuid.uuid4().hex}"
+        storage.upload(path, url)
+        with path.open("rb") as file:
+            return cls(url, _copy(file, None))
+
+    def load(self) -> Any:
+        with storage.open_input(self.url) as source, tempfile.TemporaryFile() as copy:
+            if _copy(source, copy) != self.digest:
+                raise OSError(f"{self.url} has changed since rank 0 wrote it")
+            return read_result(copy)
+
+
+def _copy(source: IO[bytes], target: IO[bytes] | None) -> str:
+    digest = hashlib.sha256()
+    while data := source.read(8 << 20):
+        digest.update(data)
+        if target is not None:
+            target.write(data)
+    return digest.hexdigest()
