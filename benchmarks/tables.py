@@ -5,6 +5,7 @@
 `steps` compares 10 million rows with 100,000 in the same process. `memory` needs Linux.
 """
 
+import gc
 import re
 import resource
 import statistics
@@ -68,7 +69,7 @@ def step_times(names):
                 own.append(clock.milliseconds)
         found[name] = [statistics.median(own[1:]) for own in times]
         del pairs, model
-        keras.backend.clear_session()
+        gc.collect()
     return found
 
 
@@ -115,12 +116,13 @@ def memory(rows=16_000_000):
             limited, rows=rows, folder=folder
         )
         peaks, seconds = np.max([np.load(f"{folder}/{rank}.npy") for rank in range(4)], axis=0)
+        training, extra = peaks[:2].max(), peaks[2:].max() - peaks[1]
+        report(f"table and state: {total >> 20} MiB; a worker's peak: {training / total:.3f}x")
+        report(f"checkpoints add {extra / (total / 4):.3f}x a worker's part")
         report(
-            f"table and state {total >> 20} MiB; the largest worker's peak is {peaks[:2].max() / total:.3f}x that, and "
-            f"{peaks.max() / total:.3f}x with checkpoints, which add {(peaks[2:].max() - peaks[1]) / (total / 4):.3f}x its shard"
-        )
-        report(
-            f"an epoch takes {seconds[1]:.1f} s, then stops {seconds[2]:.1f} s for a checkpoint, and the next takes {seconds[3]:.1f} s"
+            "an epoch: {:.1f} s; the pause for its checkpoint: {:.1f} s; the next: {:.1f} s".format(
+                *seconds[1:4]
+            )
         )
         try:
             sparktf.MirroredStrategyRunner(num_slots=4).run(limited, rows=rows, folder=folder)

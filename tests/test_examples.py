@@ -38,6 +38,21 @@ def test_recommender(data, tmp_path):
     assert pd.read_parquet(tmp_path / "top").groupby("userId").size().tolist() == [100] * 610
 
 
+@pytest.mark.slow
+def test_retrieval(data, tmp_path):
+    printed = run(ROOT / "examples/retrieval.py", data / "ml-latest-small", tmp_path)
+    assert min(figure(printed, f"{night} night: recall") for night in ("first", "second")) >= 0.2
+    assert "grew: movieId_table/embeddings" in printed
+    assert pd.read_parquet(tmp_path / "lists").groupby("userId").size().tolist() == [100] * 610
+
+
+@pytest.mark.slow
+def test_ranking(data):
+    printed = run(ROOT / "examples/ranking.py", data / "ml-latest-small")
+    assert figure(printed, "Rows with a null") > 610
+    assert figure(printed, "AUC of the model") > figure(printed, "AUC of the user") + 0.05
+
+
 def test_the_readmes_code(tmp_path):
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     (tmp_path / "readme.py").write_text(code)

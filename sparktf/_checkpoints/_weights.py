@@ -17,7 +17,8 @@ Tables = Mapping[int, TableIds]
 def describe_weights(keras: KerasFlavour, model: Model, tables: Tables) -> list[dict[str, Any]]:
     """For each array of the group "weights"."""
     owners: dict[int, tuple[Layer, int]] = {}
-    held = [(layer, keras.weights(layer)) for layer in keras.layers(model)[1:]]
+    layers = [x for x in keras.layers(model)[1:] if not isinstance(x, keras.api.Sequential)]
+    held = [(layer, keras.weights(layer)) for layer in layers]
     for layer, weights in sorted(held, key=lambda pair: -len(pair[1])):  # the innermost wins
         owners.update({id(weight): (layer, at) for at, weight in enumerate(weights)})
     found = []

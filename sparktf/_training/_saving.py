@@ -24,7 +24,7 @@ from sparktf._compat import (
 )
 from sparktf._models import to_bytes
 from sparktf._platform import storage
-from sparktf._training.strategy import shards_of
+from sparktf._training.strategy import has_sharded_tables, shards_of
 
 _thread = threading.local()
 
@@ -49,8 +49,9 @@ def save(scratch: Path, parameter: str, stock: Stock, /, *args: object, **kwargs
 def _has_parts_elsewhere(model: object, on_servers: bool) -> bool:
     if not hasattr(model, "compile"):
         return False
-    keras = load_flavour(flavour_name(model) or "keras")
-    return on_servers or any(map(shards_of, keras.weights(model)))
+    if on_servers or not has_sharded_tables():
+        return on_servers
+    return any(map(shards_of, load_flavour(flavour_name(model) or "keras").weights(model)))
 
 
 def _through_private_folder(

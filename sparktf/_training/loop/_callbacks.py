@@ -13,7 +13,7 @@ import tensorflow as tf
 from sparktf import _context
 from sparktf._compat import KerasFlavour, Model
 from sparktf._training.loop._steps import Steps
-from sparktf._training.strategy import Workers, answer_remaining_requests, shards_of
+from sparktf._training.strategy import Workers, answer_remaining_requests, has_sharded_tables
 from sparktf.errors import SparkTFError
 
 
@@ -75,7 +75,7 @@ class Callbacks:
             steps=options.steps,
         )
         others = [c for c in chosen if type(c) not in (*reporters, api.ModelCheckpoint)]
-        if any(map(shards_of, keras.weights(model))):  # saving them takes all workers
+        if has_sharded_tables():  # saving them takes all workers
             others += [c for c in chosen if getattr(c, "save_freq", "epoch") != "epoch"]
         self._runs_between_batches = {
             mode: self.anyone(any(_has_batch_hook(c, api.Callback, mode) for c in others))

@@ -27,6 +27,7 @@ from sparktf._training.strategy._shards import (
     answer_remaining_requests,
     beyond_table,
     free_unused_tables,
+    has_sharded_tables,
     shards_of,
 )
 from sparktf._training.strategy._variables import create_eagerly, mirrored_of
@@ -52,6 +53,7 @@ __all__ = [
     "free_unused_tables",
     "from_each",
     "group_of",
+    "has_sharded_tables",
     "instance_key_terms",
     "is_in_step",
     "is_total",

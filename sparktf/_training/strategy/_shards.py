@@ -121,6 +121,10 @@ def shards_of(variable: object) -> Shards | None:
     return getattr(variable, "__dict__", {}).get("sparktf_shards")
 
 
+def has_sharded_tables() -> bool:
+    return bool(_tables)
+
+
 def free_unused_tables(workers: Workers) -> None:
     if _tables:
         gc.collect()

@@ -72,6 +72,8 @@ def for_child(
         "KERAS_BACKEND": "tensorflow",
         "PYTHONIOENCODING": "utf-8",
         "PYTHONFAULTHANDLER": "1",
+        # With small pages, most of a lookup in a large table is spent finding the row's page.
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
         # Ranks must agree on the order of a set of strings, or they build different models.
         "PYTHONHASHSEED": "0",
     }
