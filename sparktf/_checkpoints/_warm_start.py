@@ -216,6 +216,7 @@ class WarmStart:
         )
         count = sum(name.startswith("other/") for name in arrays)
         old = _by_owner(facts.get("other") or (described if count == len(described) else []))
+        loaded = 0
         for key, places in _by_owner(described).items():
             pair = pairs.get(key) if isinstance(key, int) else None
             is_setting = isinstance(key, str) and ("learning_rate" in key or "seed" in key)
@@ -224,11 +225,12 @@ class WarmStart:
                 continue
             for then, now in zip(before, places, strict=True):
                 array, shape = arrays[f"other/{then}"], tuple(variables[now].shape)
-                if pair and (array.shape, shape) == (pair.old.shape, pair.new.shape):
-                    _variables.load(variables[now], array, pair.moved)
-                elif array.shape == shape and not (pair and pair.moved is not None):
-                    _variables.load(variables[now], array)
-        return f"loaded: the state of {kind} for those weights, and its count of steps"
+                moved = pair.moved if pair else None
+                is_alike = pair and (array.shape, shape) == (pair.old.shape, pair.new.shape)
+                if is_alike or (array.shape == shape and moved is None):
+                    _variables.load(variables[now], array, moved)
+                    loaded += 1
+        return f"loaded: {loaded} variables of the state of {kind}, for those weights"
 
 
 def _as_if_saved(

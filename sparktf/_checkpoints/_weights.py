@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sparktf._checkpoints._numberings import TableIds
-from sparktf._checkpoints._variables import numeric_variables
+from sparktf._checkpoints._variables import handles_of, numeric_variables
 from sparktf._compat import KerasFlavour, Layer, Model
 
 #: By the `id` of the table's variable.
@@ -35,11 +35,14 @@ def describe_weights(keras: KerasFlavour, model: Model, tables: Tables) -> list[
 
 def describe_state(keras: KerasFlavour, model: Model) -> list[dict[str, Any]]:
     """For each array of the group "other". An optimizer's slot has its weight's place as owner."""
-    places = {id(w): at for at, w in enumerate(numeric_variables(keras.weights(model)))}
+    weights = numeric_variables(keras.weights(model))
+    # By handle, since mixed precision wraps a weight.
+    places = {id(handles_of(weight)[0]): at for at, weight in enumerate(weights)}
     found = []
     for variable in numeric_variables(keras.other_state(model)):
-        owner = vars(variable).get("sparktf_owner")
-        found.append({"name": short_name(variable), "owner": owner and places.get(id(owner()))})
+        owner = vars(variable).get("sparktf_owner", lambda: None)()
+        place = None if owner is None else places.get(id(handles_of(owner)[0]))
+        found.append({"name": short_name(variable), "owner": place})
     return found
 
 

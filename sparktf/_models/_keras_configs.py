@@ -116,8 +116,13 @@ def _built(made: tuple[Any, ...], states: list[Any]) -> Any:
             layer.set_vocabulary(*state["vocabulary"])
         if "activation" in state:
             layer.activation = state["activation"]
+    drawn_by = vars(root).get("embeddings_initializer")
+    if drawn_by is not None and states[0].get("variables"):  # drawing takes twice a table's memory
+        root.embeddings_initializer = importlib.import_module(flavour).initializers.Zeros()
     if states[0]["build"] and not root.built:
         root.build_from_config(states[0]["build"])
+    if drawn_by is not None:
+        root.embeddings_initializer = drawn_by
     for layer, state in zip(root._flatten_layers(), states, strict=True):
         if state["build"] and not layer.built:
             layer.build_from_config(state["build"])

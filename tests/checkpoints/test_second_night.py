@@ -11,7 +11,7 @@ import sparktf
 from tests.checkpoints import nights
 from tests.sessions import session
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +115,6 @@ def test_a_warm_start_grows_maps_and_refuses(first, capfd):
     assert "mapped by id: users/embeddings, with 9 rows kept and 6 fresh" in printed
 
 
-@pytest.mark.slow
 def test_resuming_on_fewer_workers_past_a_damaged_part(first, tmp_path, capfd):
     users, count, rows = first.users, len(first.films), first.rows
 

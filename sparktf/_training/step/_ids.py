@@ -55,12 +55,20 @@ def _captured(traced: tf.types.experimental.ConcreteFunction, graph: Graph) -> d
 def _gathers(graph: Graph) -> Iterator[tuple[Op, Output | None]]:
     """Each table's handle, with the ids unless a branch or a loop looks them up."""
     for op in graph.ops:
+        if op.type in ("ResourceGather", "GatherV2") and not _takes_rows(op):
+            continue
         if op.type == "ResourceGather":
             yield op.inputs[0].op, op.inputs[1]
         elif op.type == "GatherV2" and op.inputs[0].op.type == "ReadVariableOp":
             yield op.inputs[0].op.inputs[0].op, op.inputs[1]
         elif op.bodies:
             yield from ((handle, None) for handle in _graph.written_by(op, ("ResourceGather",)))
+
+
+def _takes_rows(gather: Op) -> bool:
+    axes = [source.op for source in gather.inputs[2:]]
+    is_first = all(op.type == "Const" and not tf.make_ndarray(op.attr("value")) for op in axes)
+    return is_first and not gather.attr("batch_dims")
 
 
 def _origin(source: Output, handed_on: dict[str, int]) -> Op:

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.distribute.mirrored_strategy import MirroredExtended
 
+from sparktf._checkpoints import chunk_ranges, write_rows
 from sparktf._compat import Embedding, Patch, Stock, outside_strategy, replace
 from sparktf._training.step import rows_of_result, warn_once
 from sparktf._training.strategy import Shards, free_unused_tables, group_of, require_same, shards_of
@@ -89,10 +90,10 @@ def _create(stock: Stock, extended: MirroredExtended, create: Stock, **options: 
         require_same(group.workers, [(f"the table of {wanted.name!r}", f"{wanted.shape}, sharded")])
         free_unused_tables(group.workers)
         shards = Shards(group, wanted.name, wanted.shape, wanted.dtype)
-        if shards.counts[0] * math.prod(shards.shape[1:]) > _MOST_ENTRIES:
+        if max(shards.shape[0], shards.counts[0] * math.prod(shards.shape[1:])) > _MOST_ENTRIES:
             raise SparkTFError(
-                f"A slot would hold more than {_MOST_ENTRIES:,} numbers of the table "
-                f"{wanted.name!r}. Train on more slots."
+                f"The table {wanted.name!r} has more than {_MOST_ENTRIES:,} rows, or a slot would "
+                "hold that many of its numbers. Divide it into several, or train on more slots."
             )
         traced = _traced(wanted.first_value) if wanted.draws_by_rows else None
         if traced is None:
@@ -126,16 +127,24 @@ def _slot(table: Shards, given: Any) -> Shards | None:
 
 
 def _fill(shards: Shards, source: Any) -> None:
-    """From a traced function, a whole value, or one row that stands for all."""
-    for local, (start, stop) in enumerate(shards.ranges):
-        with tf.device(shards.group.devices[local]):
-            if isinstance(source, tf.types.experimental.ConcreteFunction):
-                rows = rows_of_result(source, shards, local)
-            elif len(source) == 1:
-                rows = tf.broadcast_to(source, [stop - start, *shards.shape[1:]])
-            else:
-                rows = tf.constant(np.array(source[start:stop]))  # a slice would keep the whole
-            shards.parts.append(tf.Variable(tf.cast(rows, shards.dtype), trainable=False))
+    """From a traced function, a whole value, or one row that stands for all.
+
+    It goes a little at a time, since TensorFlow may keep whatever memory it has once needed.
+    """
+    row = shards.shape[1:]
+    for device, (first, end) in zip(shards.group.devices, shards.ranges, strict=True):
+        ranges = list(chunk_ranges(shards.shape, shards.dtype.size, first, end))
+        if isinstance(source, tf.types.experimental.ConcreteFunction):
+            chunks = rows_of_result(source, ranges, device)
+        elif len(source) == 1:
+            chunks = (tf.broadcast_to(source, [stop - start, *row]) for start, stop in ranges)
+        else:
+            chunks = (source[start:stop] for start, stop in ranges)
+        with tf.device(device):
+            part = tf.Variable(tf.zeros([end - first, *row], shards.dtype), trainable=False)
+            for (start, stop), rows in zip(ranges, chunks, strict=True):
+                write_rows(part, np.arange(start, stop) - first, rows)
+        shards.parts.append(part)
 
 
 def _mirrored(

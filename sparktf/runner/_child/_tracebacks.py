@@ -24,6 +24,7 @@ _CLUTTER = re.compile(
 )
 _PEER_ERRORS = ("UnavailableError", "AbortedError", "CancelledError", "DeadlineExceededError")
 _PEER_PHRASES = ("Collective ops is aborted", "coordination service", "CoordinationService")
+_BEYOND = re.compile(r"indices\S* = (-?\d+) is not in \[0, (\d+)\)")
 _MISMATCH = re.compile(r"(Shape mismatch in the collective|Inconsistent output shapes)[^\n]*")
 
 
@@ -70,6 +71,11 @@ def describe(error: BaseException) -> dict[str, Any]:
         )
     elif from_tensorflow and (name in _PEER_ERRORS or any(p in text for p in _PEER_PHRASES)):
         kind, head = FailureKind.PEER, "lost its connection to another rank:"
+    elif from_tensorflow and (beyond := _BEYOND.search(text)):
+        last += (
+            f"\nThe id {beyond[1]} is beyond a table of {int(beyond[2]):,} rows. Give the "
+            "Embedding more rows, or number the ids with a Vocabulary."
+        )
     elif isinstance(error, ImportError) and "TF_USE_LEGACY_KERAS" in text:
         last = (
             "ImportError: TensorFlow Recommenders needs tf-keras, and this worker runs Keras 3.\n"
