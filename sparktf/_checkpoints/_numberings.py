@@ -105,7 +105,7 @@ class TableIds:
 
     lookup: Ids | None = None  # of the model's lookup layer, whose results are the rows
     possible: Sequence[Numbering] = field(default_factory=list)  # where it is not known for sure
-    is_computed: bool = False  # by the step, as by a Hashing layer
+    is_computed: bool = False  # by the step, as by hashing or by adding an offset
 
     @property
     def all(self) -> Sequence[Numbering]:

@@ -190,7 +190,11 @@ class WarmStart:
         elif is_same or (is_kept and before <= now and not table.is_computed):
             return pair
         elif is_kept:
-            how = "its rows are computed, as by hashing" if table.is_computed else "it has shrunk"
+            how = (
+                "the model computes its ids, as by hashing"
+                if table.is_computed
+                else "it has shrunk"
+            )
             reason = f"it had {before:,} rows and has {now:,}, and {how}"
         elif saved["numberings"] and table.all:
             reason = "its vocabulary was renumbered"

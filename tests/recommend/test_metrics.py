@@ -5,6 +5,7 @@ from pyspark.mllib.evaluation import RankingMetrics
 import sparktf
 from tests.sessions import session
 
+pytestmark = pytest.mark.slow
 IDS = {"query_id": "u.id", "candidate_id": "item"}
 
 

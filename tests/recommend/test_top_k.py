@@ -135,6 +135,7 @@ def test_bad_embeddings_and_ids_are_named(spark):
     assert run().count() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block_bytes", [1 << 20, 900])
 def test_cosine_within_each_country(spark, block_bytes):
     random = np.random.RandomState(2)

@@ -111,6 +111,7 @@ def ids_of(vocabulary):
     return vocabulary.layer(keras).get_vocabulary()[1:]
 
 
+@pytest.mark.slow
 def test_extending_keeps_every_index(spark, tmp_path):
     first = sparktf.Vocabulary.from_ids(np.array([30, 10, 20], np.int32))
     first.save(tmp_path / "first")
@@ -144,6 +145,7 @@ def test_given_ids():
             sparktf.Vocabulary.from_ids(ids)
 
 
+@pytest.mark.slow
 def test_arrays_of_ids(spark):
     rows = [["b", "a", "b"], [], None, ["c", None, "b"], ["b", "a", "b"], ["a"]]
     df = frame(spark, rows, "array<string>")

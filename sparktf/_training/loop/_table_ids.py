@@ -77,19 +77,13 @@ def ids_of_tables(
         if isinstance(layer, keras.api.layers.Embedding):
             table = keras.weights(layer)[0]
             by_table[id(table)] = [TableUse(table, [], True, None)]
-    exported: dict[int, Ids] = {}
+    exported: dict[int, Ids | None] = {}
 
     def ids(lookups: Sequence[Lookup]) -> list[Ids]:
-        for lookup in (one for one in lookups if one.values.is_integer):
+        for lookup in lookups:
             if id(lookup.handle) not in exported:
-                keys, values = tf.raw_ops.LookupTableExportV2(
-                    table_handle=lookup.handle, Tkeys=lookup.keys, Tvalues=lookup.values
-                )
-                exported[id(lookup.handle)] = Ids(
-                    pa.array(values.numpy()),
-                    pa.array(keys.numpy(), pa.large_binary() if lookup.keys == tf.string else None),
-                )
-        return [exported[id(one.handle)] for one in lookups if id(one.handle) in exported]
+                exported[id(lookup.handle)] = _exported(lookup)
+        return [found for lookup in lookups if (found := exported[id(lookup.handle)])]
 
     found, others = {}, None
     for key, own in by_table.items():
@@ -102,8 +96,21 @@ def ids_of_tables(
             others = [*ids(list(_other_lookups(keras, model, dataset))), *_vocabularies(dataset)]
         sizes = [uses[0].table.shape[0] for uses in by_table.values()]
         outer = [] if is_inner else _likely(others or [], own[0].table.shape[0], sizes)
-        found[key] = TableIds(None, [*inner, *outer], not is_direct and not inner)
+        found[key] = TableIds(None, [*inner, *outer], not is_direct)
     return found
+
+
+def _exported(lookup: Lookup) -> Ids | None:
+    """None unless it gives the numbers of rows."""
+    if not lookup.values.is_integer:
+        return None
+    keys, values = tf.raw_ops.LookupTableExportV2(
+        table_handle=lookup.handle, Tkeys=lookup.keys, Tvalues=lookup.values
+    )
+    if keys.shape.rank != 1 or values.shape.rank != 1 or tf.reduce_any(values < 0):
+        return None
+    kind = pa.large_binary() if lookup.keys == tf.string else None
+    return Ids(pa.array(values.numpy()), pa.array(keys.numpy(), kind))
 
 
 def _other_lookups(keras: KerasFlavour, model: Model, dataset: tf.data.Dataset) -> Iterator[Lookup]:

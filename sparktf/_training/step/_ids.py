@@ -15,18 +15,18 @@ from sparktf._training.step._program import warn_once
 from sparktf._training.strategy import mirrored_of
 
 LARGE_TABLE_BYTES = 8 << 20
-# The input whose entries an op hands on, all of them.
-_SAME_IDS = {"Reshape": 0, "Squeeze": 0, "ExpandDims": 0, "Cast": 0}
-# Likewise, though it may drop some, or put others in their place, as for padding.
+# Ops that hand on every entry of their first input.
+_SAME_IDS = ("Reshape", "Squeeze", "ExpandDims", "Cast", "Transpose")
+# These may also drop entries, or add padding. Each has the inputs whose entries it hands on.
 _SOME_IDS = {
-    **_SAME_IDS,
-    "StridedSlice": 0,
-    "RaggedTensorToTensor": 1,
-    "SparseToDense": 2,
-    "SelectV2": 2,
-    "Select": 2,
-    "Pad": 0,
+    **dict.fromkeys([*_SAME_IDS, "StridedSlice", "Slice", "Unpack", "Pad", "Tile"], slice(1)),
+    **dict.fromkeys(["GatherV2", "GatherNd", "SplitV"], slice(1)),
+    **dict.fromkeys(["RaggedTensorToTensor", "Split"], slice(1, 2)),
+    **dict.fromkeys(["SparseToDense", "SelectV2", "Select"], slice(2, 3)),
+    "ConcatV2": slice(-1),
+    "Pack": slice(None),
 }
+_NO_IDS = ("Const", "Fill", "ZerosLike", "Range")  # padding, or all rows in their order
 _DENSE_WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceApply")
 
 
@@ -40,7 +40,7 @@ class Lookup(NamedTuple):
 
 @dataclass(frozen=True)
 class TableUse:
-    """One place where a step looks up rows."""
+    """One source of the ids that a step looks up in a table."""
 
     table: tf.Variable
     lookups: list[Lookup]  # all that the ids depend on
@@ -71,13 +71,29 @@ def _takes_rows(gather: Op) -> bool:
     return is_first and not gather.attr("batch_dims")
 
 
-def _origin(source: Output, handed_on: dict[str, int]) -> Op:
+def _origin(source: Output) -> Op:
+    """The op whose every entry `source` holds."""
     op = source.op
-    while True:
-        is_wrapped = op.type == "SelectV2" and op.inputs[0].op.type == "Less"  # as negative ids are
-        if not is_wrapped and op.type not in handed_on:
-            return op
-        op = op.inputs[2 if is_wrapped else handed_on[op.type]].op
+    while op.type in _SAME_IDS or _wraps_negative_ids(op):
+        op = op.inputs[0 if op.type in _SAME_IDS else 2].op
+    return op
+
+
+def _wraps_negative_ids(op: Op) -> bool:
+    """As Keras 3's `take` does."""
+    if op.type != "SelectV2" or [source.op.type for source in op.inputs[:2]] != ["Less", "AddV2"]:
+        return False
+    return all(source.op.inputs[0] == op.inputs[2] for source in op.inputs[:2])
+
+
+def _origins(source: Output) -> set[Op]:
+    """The ops some of whose entries `source` holds."""
+    seen, pending = set(), [source.op]
+    while pending:
+        if (op := pending.pop()) not in seen:
+            seen.add(op)
+            pending += [given.op for given in op.inputs[_SOME_IDS.get(op.type, slice(0))]]
+    return {op for op in seen if op.type not in (*_SOME_IDS, *_NO_IDS)}
 
 
 def _lookup(op: Op, captured: dict[Op, tf.Tensor]) -> Lookup | None:
@@ -94,6 +110,7 @@ def lookups_of(traced: tf.types.experimental.ConcreteFunction) -> list[Lookup]:
 
 def table_uses(traced: tf.types.experimental.ConcreteFunction, graph: Graph) -> list[TableUse]:
     captured, uses = _captured(traced, graph), []
+    order = {op: at for at, op in enumerate([*graph.arguments, *graph.ops])}
     behind: dict[Op, set[Op]] = {}  # the lookups
     for op in graph.ops:
         before = (behind.get(source.op, ()) for source in op.inputs)
@@ -102,20 +119,18 @@ def table_uses(traced: tf.types.experimental.ConcreteFunction, graph: Graph) -> 
         table = mirrored_of(captured[handle]) if handle in captured else None
         if table is None or "sparktf_owner" in vars(table):
             continue
-        origin = ids and _origin(ids, _SOME_IDS)
-        is_direct = origin is not None and (origin.type == "Argument" or behind[origin] == {origin})
-        found = behind.get(origin, set()) if origin is not None else set()
-        whole = ids and _origin(ids, _SAME_IDS)
-        is_given = whole in graph.arguments and whole not in captured
-        lookups = [lookup for op in found if (lookup := _lookup(op, captured))]
-        uses.append(
-            TableUse(
-                table,
-                lookups,
-                is_direct,
-                graph.arguments.index(whole) if whole and is_given else None,
+        if ids is None:
+            uses.append(TableUse(table, [], False, None))
+            continue
+        whole = _origin(ids)
+        argument = graph.arguments.index(whole) if whole in graph.arguments else None
+        for origin in sorted(_origins(ids), key=order.__getitem__):
+            found = sorted(behind.get(origin, ()), key=order.__getitem__)
+            lookups = [lookup for op in found if (lookup := _lookup(op, captured))]
+            is_direct = origin.type == "Argument" or found == [origin]
+            uses.append(
+                TableUse(table, lookups, is_direct, None if whole in captured else argument)
             )
-        )
     return uses
 
 
@@ -124,7 +139,7 @@ def arguments_returned(traced: tf.types.experimental.ConcreteFunction) -> list[i
     graph = _graph.read(traced.graph)
     given = graph.arguments[: len(graph.arguments) - len(traced.captured_inputs)]
     places = {op: at for at, op in enumerate(given)}
-    return [places.get(_origin(output, _SAME_IDS)) for output in graph.outputs]
+    return [places.get(_origin(output)) for output in graph.outputs]
 
 
 def warn_of_walked_tables(traced: tf.types.experimental.ConcreteFunction, graph: Graph) -> None:

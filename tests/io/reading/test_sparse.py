@@ -9,6 +9,7 @@ from pyspark.ml.linalg import Vectors
 
 import sparktf
 
+pytestmark = pytest.mark.slow
 WIDTH = 2**18
 random = np.random.RandomState(0)
 ENTRIES = [
