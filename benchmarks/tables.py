@@ -5,7 +5,6 @@
 `steps` compares 10 million rows with 100,000 in the same process. `memory` needs Linux.
 """
 
-import gc
 import re
 import resource
 import statistics
@@ -56,31 +55,27 @@ class Clock(keras.callbacks.Callback):
         self.milliseconds = (time.perf_counter() - self.began) * 1000 / STEPS
 
 
-def step_times(names):
+def step_times(name):
     """The two sizes take turns. The first turn traces the step, and is left out."""
-    found = {}
-    for name in names:
-        kind = getattr(keras.optimizers, name, None) or sparktf.optimizers.LazyAdam
-        pairs = [(build(rows, kind()), batches(rows)) for rows in (100_000, 10_000_000)]
-        times, clock = ([], []), Clock()
-        for _ in range(6):
-            for (model, data), own in zip(pairs, times, strict=True):
-                model.fit(data, verbose=0, shuffle=False, callbacks=[clock])
-                own.append(clock.milliseconds)
-        found[name] = [statistics.median(own[1:]) for own in times]
-        del pairs, model
-        gc.collect()
-    return found
+    kind = getattr(keras.optimizers, name, None) or sparktf.optimizers.LazyAdam
+    pairs = [(build(rows, kind()), batches(rows)) for rows in (100_000, 10_000_000)]
+    times, clock = ([], []), Clock()
+    for _ in range(10):
+        for (model, data), own in zip(pairs, times, strict=True):
+            model.fit(data, verbose=0, shuffle=False, callbacks=[clock])
+            own.append(clock.milliseconds)
+    return [statistics.median(own[1:]) for own in times]
 
 
 def steps():
-    found = {"one plain process": step_times(["LazyAdam"])}
+    def show(label, small, large):
+        report(f"{label}: {small:.1f} ms and {large:.1f} ms, {large / small:.2f}x")
+
     for label, above in (("2 workers", None), ("2 workers, sharded", 1 << 20)):
         runner = sparktf.MirroredStrategyRunner(num_slots=2, shard_tables_above=above)
-        found[label] = runner.run(step_times, names=["Adagrad", "SGD", "LazyAdam"])
-    for label, times in found.items():
-        for name, (small, large) in times.items():
-            report(f"{label}, {name}: {small:.1f} ms and {large:.1f} ms, {large / small:.2f}x")
+        for name in ("Adagrad", "SGD", "LazyAdam"):
+            show(f"{label}, {name}", *runner.run(step_times, name=name))
+    show("one plain process, LazyAdam", *step_times("LazyAdam"))
 
 
 def status(name):

@@ -1,5 +1,7 @@
 """Prepare, train and score Keras models in one Spark program."""
 
+import sys
+import warnings
 from typing import TYPE_CHECKING
 
 import lazy_loader
@@ -9,6 +11,7 @@ from sparktf import _old_paths
 if TYPE_CHECKING:
     from sparktf import ml, optimizers
     from sparktf._context import WorkerContext, context
+    from sparktf._groups import fit_by_group
     from sparktf.deploy import doctor
     from sparktf.errors import ClusterError, DataError, SparkTFError, TrainingError
     from sparktf.io import (
@@ -20,13 +23,21 @@ if TYPE_CHECKING:
     )
     from sparktf.ml import KerasEstimator, KerasModel
     from sparktf.recommend import Vocabulary, build_vocabulary, embeddings, ranking_metrics, top_k
-    from sparktf.runner import MirroredStrategyRunner, ParameterServerRunner, gpu_discovery_script
+    from sparktf.runner import (
+        MirroredStrategyRunner,
+        ParameterServerRunner,
+        RankReport,
+        RunReport,
+        gpu_discovery_script,
+        tune,
+    )
     from sparktf.scoring import predict_udf, score
 else:  # every task and every child imports this package, and needs little of it
     __getattr__, __dir__, _ = lazy_loader.attach(
         __name__,
         submodules=["deploy", "errors", "io", "ml", "optimizers", "recommend", "runner", "scoring"],
         submod_attrs={
+            "_groups": ["fit_by_group"],
             "_context": ["WorkerContext", "context"],
             "deploy": ["doctor"],
             "errors": ["ClusterError", "DataError", "SparkTFError", "TrainingError"],
@@ -45,12 +56,22 @@ else:  # every task and every child imports this package, and needs little of it
                 "ranking_metrics",
                 "top_k",
             ],
-            "runner": ["MirroredStrategyRunner", "ParameterServerRunner", "gpu_discovery_script"],
+            "runner": [
+                "RankReport",
+                "RunReport",
+                "tune",
+                "MirroredStrategyRunner",
+                "ParameterServerRunner",
+                "gpu_discovery_script",
+            ],
             "scoring": ["predict_udf", "score"],
         },
     )
 
 _old_paths.install()
+# PySpark says this at each use of Arrow, which is how all our rows travel. They are tested on it.
+if not sys.warnoptions:
+    warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas", FutureWarning)
 
 __version__ = "0.1.0"
 __all__ = [
@@ -60,6 +81,8 @@ __all__ = [
     "KerasModel",
     "MirroredStrategyRunner",
     "ParameterServerRunner",
+    "RankReport",
+    "RunReport",
     "SparkDatasetConverter",
     "SparkTFError",
     "TrainingError",
@@ -69,6 +92,7 @@ __all__ = [
     "context",
     "doctor",
     "embeddings",
+    "fit_by_group",
     "gpu_discovery_script",
     "make_spark_converter",
     "ml",
@@ -79,5 +103,6 @@ __all__ = [
     "score",
     "to_dataframe",
     "top_k",
+    "tune",
     "write_tfrecords",
 ]

@@ -7,8 +7,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sparktf.errors import SparkTFError
-
 
 class Role(str, enum.Enum):
     """What a task does in a run. The values are TensorFlow's names for its jobs."""
@@ -63,13 +61,8 @@ vocabularies: list[Callable[[], Any]] = []
 
 
 def context() -> WorkerContext:
-    """Return this worker's rank, world size, role and attempt. Call it inside `train_fn`."""
-    if current is None:
-        raise SparkTFError(
-            "sparktf.context() was called outside a run. "
-            "Call it inside the function that you pass to runner.run()."
-        )
-    return current
+    """Return this worker's rank, world size, role and attempt. Outside a run it is rank 0 of 1."""
+    return current or WorkerContext(0, 1, is_chief=True)
 
 
 @dataclass

@@ -11,6 +11,7 @@ from tests.programs import ROOT, run
 
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["PYSPARK_PYTHON"] = sys.executable
 # The tests' JVMs are short-lived, and would spend more time compiling than running.
 os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")

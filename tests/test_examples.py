@@ -3,6 +3,7 @@
 import os
 import re
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -53,10 +54,51 @@ def test_ranking(data):
     assert figure(printed, "AUC of the model") > figure(printed, "AUC of the user") + 0.05
 
 
+def as_a_newcomers(folder):
+    env = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
+    return {**env, "TMPDIR": str(folder)}
+
+
+@pytest.mark.slow
+def test_a_second_run_logs_alike_and_the_users_warnings_arrive(tmp_path):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    code += """
+import logging, warnings
+warnings.warn("on the driver", FutureWarning)
+runner = sparktf.MirroredStrategyRunner(num_slots=1)
+runner.run(lambda: warnings.warn("on a worker", FutureWarning))
+print("root handlers:", logging.getLogger().handlers)
+"""
+    (tmp_path / "twice.py").write_text(code)
+    printed = run("twice.py", cwd=tmp_path, env=as_a_newcomers(tmp_path))
+    assert printed.count("sparktf: Training on CPUs") == 2 and "root handlers: []" in printed
+    assert "FutureWarning: on the driver" in printed and "FutureWarning: on a worker" in printed
+
+
 def test_the_readmes_code(tmp_path):
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     (tmp_path / "readme.py").write_text(code)
-    run("readme.py", cwd=tmp_path, env={**os.environ, "TMPDIR": str(tmp_path)})
+    printed = run("readme.py", cwd=tmp_path, env=as_a_newcomers(tmp_path))
+    assert not re.search(r"oneDNN|cuInit|absl|Warning|INFO:", printed), printed
+    assert "[Stage" not in printed[printed.index("Epoch 1/3") : printed.rindex("[rank 0]")]
     scored = pd.read_parquet(tmp_path / "scored")
     assert (scored.prediction.round() == scored.label).mean() > 0.9
     assert not list(tmp_path.glob("sparktf-*"))
+
+
+@pytest.mark.slow
+def test_images(data, tmp_path):
+    import tensorflow as tf
+
+    from examples.mnist import read_idx
+
+    pixels, digits = read_idx(data / "mnist", "t10k")
+    for at in np.flatnonzero(digits < 4)[:400]:
+        image = (pixels[at] * 255).astype("uint8").reshape(28, 28, 1)
+        tf.io.write_file(f"{tmp_path}/{digits[at]}/{at}.jpg", tf.io.encode_jpeg(image))
+    assert figure(run(ROOT / "examples/images.py", tmp_path), "Accuracy on held-out") >= 0.85
+
+
+@pytest.mark.slow
+def test_text(data):
+    assert figure(run(ROOT / "examples/text.py", data / "ml-latest-small"), "AUC on held") >= 0.8

@@ -28,8 +28,12 @@ def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.M))
 
 
-# The README's code is run by test_examples.py, in a process of its own.
-WITH_CODE = [page for page in PAGES[1:] if code_of(page)]
+def said_by(page):
+    return re.findall(r"^ *print\(.*\)  # (.*)", code_of(page), re.M)
+
+
+# The README's code and MLflow's are run by other tests, each in a process of its own.
+WITH_CODE = [page for page in PAGES[1:] if code_of(page) and page.stem != "mlflow"]
 
 
 def run_pages():
@@ -68,7 +72,7 @@ def results():
 def test_a_page_runs_and_prints_what_it_says(page):
     printed, error = results()[page.stem]
     assert error is None, error
-    said = re.findall(r"^ *print\(.*\)  # (.*)", code_of(page), re.M)
+    said = said_by(page)
     assert said or page.stem in FIGURES
     assert [line for line in said if line not in printed.splitlines()] == [], printed
     if page.stem in FIGURES:

@@ -17,6 +17,7 @@ from sparktf._checkpoints._parts import Array
 from sparktf._checkpoints._variables import describe, refresh, require_same, restore
 from sparktf._checkpoints._writing import Peers, Writer
 from sparktf._compat import KerasFlavour, Model
+from sparktf._timing import Work, stopwatch
 from sparktf.errors import DataError, SparkTFError
 
 # What EarlyStopping, ReduceLROnPlateau and ModelCheckpoint remember between epochs.
@@ -201,6 +202,7 @@ class Checkpoints:
     def is_due(self, step: int, since: int) -> bool:
         return self._every is not None and step // self._every > (step - since) // self._every
 
+    @stopwatch.during(Work.CHECKPOINTS)
     def save(self, progress: Progress) -> None:
         keras, model = self._keras, self._model
         groups = {
@@ -258,6 +260,7 @@ class Checkpoints:
     def abandon(self) -> None:
         self._writer.abandon()
 
+    @stopwatch.during(Work.CHECKPOINTS)
     def finish(self, progress: Progress) -> None:
         if self._final is not None:  # callbacks may have changed the weights again as they ended
             restore(self._keras.weights(self._model), self._final, "weights")

@@ -5,7 +5,7 @@
 
 from sparktf._compat._checking import check_library
 from sparktf._compat._flavour import Adapted, Batching, Examples, KerasFlavour
-from sparktf._compat._keras import flavour_name, load_flavour
+from sparktf._compat._keras import flavour_name, load_flavour, without_progress
 from sparktf._compat._patches import Patch
 from sparktf._compat._replacing import Stock, assign, bound_arguments, replace
 from sparktf._compat._scopes import (
@@ -45,4 +45,5 @@ __all__ = [
     "outside_strategy",
     "reading_locally",
     "replace",
+    "without_progress",
 ]

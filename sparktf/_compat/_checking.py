@@ -83,8 +83,8 @@ def _named_by_methods(owner: object) -> set[str]:
     found: set[str] = set()
     for kind in getattr(owner, "__mro__", ()):
         for member in vars(kind).values():
-            function = member.fget if isinstance(member, property) else member
-            if inspect.isfunction(function):
+            functions = (member.fget, member.fset) if isinstance(member, property) else (member,)
+            for function in filter(inspect.isfunction, functions):
                 found.update(inspect.unwrap(function).__code__.co_names)
     return found
 
@@ -93,8 +93,7 @@ def _named_by_methods(owner: object) -> set[str]:
 def _warn_if_newer(library: str) -> None:
     version = getattr(sys.modules[library], "__version__", "")
     found = tuple(map(int, re.findall(r"\d+", version)[:2]))
-    is_first = _context.current is None or _context.current.is_chief
-    if is_first and found > NEWEST_TESTED.get(library, found):
+    if _context.context().is_chief and found > NEWEST_TESTED.get(library, found):
         warnings.warn(
             f"sparktf: {library} {version} is newer than any that sparktf was tested on "
             f"({_TESTED}). The internals that it uses are there, but may behave otherwise.",

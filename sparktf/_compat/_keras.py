@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+from collections.abc import Iterator
+from types import ModuleType
 
 from sparktf._compat._checking import check_library, unknown_internals
 from sparktf._compat._flavour import KerasFlavour
@@ -28,3 +31,15 @@ def load_flavour(name: str) -> KerasFlavour:
     from sparktf._compat._keras3 import Keras3
 
     return Keras3(keras)
+
+
+@contextlib.contextmanager
+def without_progress(keras: ModuleType) -> Iterator[None]:
+    """Keras's switch is per thread. `sys.stdout` is not, so redirecting it loses others' output."""
+    was_on = keras.utils.is_interactive_logging_enabled()
+    keras.utils.disable_interactive_logging()
+    try:
+        yield
+    finally:
+        if was_on:
+            keras.utils.enable_interactive_logging()

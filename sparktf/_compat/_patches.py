@@ -308,6 +308,27 @@ class Patch(enum.Enum):
         "It fears several replicas on one variable, and a step on a worker has one.",
     )
 
+    RESET_GRAPH = Replacement(
+        ("tensorflow:compat.v1.reset_default_graph",),
+        "",
+        "Keras's clear_session calls it, and it would drop the scope that train_fn runs in.",
+    )
+
+    # MLflow.
+    START_RUN = Replacement(
+        ("mlflow:start_run", "mlflow.tracking.fluent:start_run"),
+        "run_id run_name nested parent_run_id",
+        "It refuses to start a run beside the driver's, and a trial's belongs under the driver's.",
+    )
+    KERAS_AUTOLOG = Replacement(
+        ("mlflow.keras.autologging:autolog",),
+        "log_datasets",
+        "Every rank would log, and the chief would describe its share as the whole dataset.",
+    )
+    TENSORFLOW_AUTOLOG = Replacement(
+        ("mlflow.tensorflow:autolog",), "log_datasets", "The same holds for this."
+    )
+
     # AutoGraph and TensorFlow Recommenders.
     GENERATED_CODE = Replacement(
         ("tensorflow.python.autograph.pyct.loader:tempfile",),

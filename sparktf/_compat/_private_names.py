@@ -238,6 +238,20 @@ PRIVATE_NAMES = (
         "A step uses its own worker's copy of each lookup table.",
     ),
     PrivateNames(f"{_DISTRIBUTE}.sharded_variable", "ShardedVariable", "A partitioned table."),
+    PrivateNames(
+        f"{_PYTHON}.trackable.resource:CapturableResource",
+        "_parent_trackable",
+        "A function is saved with the lookup tables that it uses.",
+        True,
+    ),
+    *(
+        PrivateNames(
+            f"{flavour}:callbacks.TensorBoard",
+            "_start_batch _stop_batch _should_trace",
+            "Every rank profiles the steps that the callback names.",
+        )
+        for flavour in ("keras", "tf_keras")
+    ),
 )
 
 # These differ between flavours and versions, and nothing fails where one is absent.

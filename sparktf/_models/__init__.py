@@ -11,7 +11,14 @@ join a model's layers, the attributes of the user's own classes, and TensorFlow'
 their strategy. `tests/models/` checks that Keras's format still fails in these ways.
 """
 
-from sparktf._models._pickling import Pickler, from_bytes, to_bytes
+from sparktf._models._pickling import Pickler, from_bytes, histories_without_models, to_bytes
 from sparktf._models._results import read_result, write_result
 
-__all__ = ["Pickler", "from_bytes", "read_result", "to_bytes", "write_result"]
+__all__ = [
+    "Pickler",
+    "from_bytes",
+    "histories_without_models",
+    "read_result",
+    "to_bytes",
+    "write_result",
+]

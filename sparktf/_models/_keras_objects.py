@@ -16,7 +16,7 @@ from typing import Any
 import tensorflow as tf
 
 from sparktf._compat import check_library, flavour_name, outside_strategy
-from sparktf._models import _keras_configs, _keras_graphs
+from sparktf._models import _keras_configs, _keras_graphs, _pickling
 from sparktf._models._tensorflow_objects import value_of
 
 Reduced = tuple[Any, ...]
@@ -89,7 +89,10 @@ def reduce(value: Any) -> Reduced | None:
     is_own = _keras_configs.is_own(kind)
     if isinstance(value, keras.callbacks.History):
         epochs = list(getattr(value, "epoch", ()))  # tf-keras's predict leaves one without
-        return _history, (kind, dict(value.history), epochs, value.params)
+        arguments = (kind, dict(value.history), epochs, value.params)
+        if value.model is None or not _pickling.carries_models.get():
+            return _history, arguments
+        return _history, arguments, [value.model], None, None, _set_model
     if isinstance(value, keras.metrics.Metric) and is_own:
         return _keras_configs.reduce(keras, value)
     if hasattr(value, "apply_gradients"):
@@ -110,6 +113,11 @@ def _history(kind: type, history: dict[str, Any], epochs: list[int], params: Any
     result = kind()
     result.history, result.epoch, result.params = history, epochs, params
     return result
+
+
+def _set_model(history: Any, state: list[Any]) -> None:
+    """Apart from `_history`, since the model refers to its History too."""
+    history.set_model(state[0])
 
 
 def _reduce_layer(keras: Any, layer: Any) -> Reduced:

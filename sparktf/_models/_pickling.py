@@ -1,10 +1,13 @@
 """Any process: cloudpickle, taught to carry Keras objects and TensorFlow's variables and tables.
 
-These bytes only pass between processes of one program; they are never stored.
+These bytes pass between processes of one program. Only trials' results are stored, and a trial
+runs again where its bytes do not load.
 """
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import importlib
 import io
 import linecache
@@ -12,13 +15,24 @@ import marshal
 import pickle
 import sys
 import types
+from collections.abc import Iterator
 from typing import IO, Any
 
 import cloudpickle
 
-from sparktf._platform import devices
+from sparktf._platform import devices, quiet
 
 _FRAMEWORKS = {"keras", "tf_keras", "tensorflow"}
+carries_models = contextvars.ContextVar("carries_models", default=True)
+
+
+@contextlib.contextmanager
+def histories_without_models() -> Iterator[None]:
+    token = carries_models.set(False)
+    try:
+        yield
+    finally:
+        carries_models.reset(token)
 
 
 class Pickler(cloudpickle.CloudPickler):
@@ -56,7 +70,7 @@ class _Unpickler(pickle.Unpickler):
         # points leave both half made, so we always enter at the top of TensorFlow.
         root = module.partition(".")[0]
         if root in _FRAMEWORKS or module.startswith("sparktf._models._keras"):
-            importlib.import_module("tensorflow")
+            quiet.import_tensorflow()
             importlib.import_module(root)
         return super().find_class(module, name)
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from pyspark import TaskContext
 
+from sparktf._platform import quiet
 from sparktf.errors import ClusterError
 
 _GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
@@ -47,6 +48,12 @@ def _task_gpu() -> str | None:
 @functools.cache
 def start_in_task() -> list[str]:
     """Start TensorFlow, and return the names of the GPUs that it sees, where they have names."""
+    # On a task with a GPU, what TensorFlow says about CUDA matters.
+    with quiet.starting_tensorflow() if _task_gpu() is None else contextlib.nullcontext():
+        return _start()
+
+
+def _start() -> list[str]:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     import tensorflow as tf

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import functools
 import hashlib
+import importlib.util
 import io
 import logging
 import os
@@ -72,9 +73,6 @@ def _zip(files: Mapping[str, Path]) -> bytes:
 
 def user_modules() -> bytes:
     """A zip of the modules that no installer put in place: the user's own, and editable ones."""
-    paths = sysconfig.get_paths()
-    folders = [paths[key] for key in ("stdlib", "platstdlib", "purelib", "platlib")]
-    installed = [Path(p).resolve() for p in (*folders, site.getusersitepackages())]
     roots: dict[str, list[Path]] = {}
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     if script and os.path.isfile(script):  # its neighbours may be imported only inside train_fn
@@ -88,14 +86,34 @@ def user_modules() -> bytes:
             roots[name] = [Path(p).resolve() for p in places if isinstance(p, str)]
     files: dict[str, Path] = {}
     for name, places in roots.items():
-        if name in ("sparktf", "pyspark", "py4j"):
-            continue
         for root in places:
-            if {"site-packages", "dist-packages"} & set(root.parts):
-                continue
-            if not any(root.is_relative_to(folder) for folder in installed):
+            if is_users(name, root):
                 files.update(_module_files(name, root))
     return _zip(files)
+
+
+def is_users(name: str, place: str | Path) -> bool:
+    """Whether the module or package of this name lies where no installer has put it."""
+    root = Path(place).resolve()
+    if name in ("sparktf", "pyspark", "py4j") or {"site-packages", "dist-packages"} & {*root.parts}:
+        return False
+    return not any(map(root.is_relative_to, _installers_folders()))
+
+
+def users_code(name: str) -> list[bytes]:
+    """The source files of a top-level module or package, if it is one of the user's."""
+    spec = importlib.util.find_spec(name)
+    places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
+    roots = [Path(p) for p in places if p and os.path.exists(p) and is_users(name, p)]
+    files = sorted(path for root in roots for path in _module_files(name, root).values())
+    return [path.read_bytes() for path in files if path.suffix == ".py"]
+
+
+@functools.cache
+def _installers_folders() -> list[Path]:
+    paths = sysconfig.get_paths()
+    folders = [paths[key] for key in ("stdlib", "platstdlib", "purelib", "platlib")]
+    return [Path(p).resolve() for p in (*folders, site.getusersitepackages())]
 
 
 def _module_files(name: str, root: Path) -> dict[str, Path]:
@@ -121,3 +139,11 @@ def _walk(root: Path, with_data: bool) -> Iterator[Path]:
                 continue
             if name.endswith(".py") or (with_data and path.stat().st_size <= _MAX_DATA_FILE_BYTES):
                 yield path
+
+
+def unpack_modules(scratch: Path) -> None:
+    """In a child: as plain files, so that a module can open the data files beside it."""
+    archive, folder = scratch / "modules.zip", scratch / "modules"
+    with zipfile.ZipFile(archive) as modules:
+        modules.extractall(folder)
+    sys.path[sys.path.index(str(archive))] = str(folder)

@@ -10,6 +10,7 @@ from types import ModuleType
 import tensorflow as tf
 import wrapt
 
+from sparktf import _context
 from sparktf._checkpoints import CheckpointOptions, WarmStart
 from sparktf._compat import (
     KerasFlavour,
@@ -20,6 +21,7 @@ from sparktf._compat import (
     is_distributed,
     load_flavour,
     replace,
+    without_progress,
 )
 from sparktf._training import _all_rows, _recommenders, _saving, _sparse_updates
 from sparktf._training.loop import (
@@ -45,19 +47,23 @@ class TrainingOptions:
     exact: bool
     shard_tables_above: int | None = None
     warm_start: WarmStart | None = None
+    has_other_bar: bool = False
 
 
-def install(options: TrainingOptions) -> None:
+def install(options: TrainingOptions) -> LoopOptions:
     patch_tensorflow()
     patch_tracing()
     if options.shard_tables_above is not None:
         patch_variables()
     replace(Patch.EXPORT)(functools.partial(_saving.save, options.scratch, "export_dir"))
     steps = functools.partial(_steps, options.exact)
-    loop = LoopOptions(steps, options.checkpoints, options.curves, options.warm_start)
+    loop = LoopOptions(
+        steps, options.checkpoints, options.curves, options.warm_start, options.has_other_bar
+    )
     for name in ("keras", "tf_keras"):  # whichever the user imports, whenever
         wrapt.register_post_import_hook(functools.partial(_into_keras, loop, options), name)
     wrapt.register_post_import_hook(_recommenders.patch_recommenders, "tensorflow_recommenders")
+    return loop
 
 
 def _steps(
@@ -94,6 +100,8 @@ def _into_keras(loop_options: LoopOptions, options: TrainingOptions, module: Mod
     for patch in (Patch.FIT, Patch.EVALUATE, Patch.ON_BATCH):
         replace(patch, name)(loop)
     replace(Patch.PREDICT, name)(_all_rows.predict)
-    replace(Patch.ADAPT, name)(_all_rows.adapt)
-    replace(Patch.ADAPT_FEATURES, name)(_all_rows.adapt_features)
+    adapting = {Patch.ADAPT: _all_rows.adapt, Patch.ADAPT_FEATURES: _all_rows.adapt_features}
+    for patch, adapt in adapting.items():
+        is_chief = _context.context().is_chief
+        replace(patch, name)(adapt if is_chief else without_progress(module)(adapt))
     replace(Patch.SAVE, name)(functools.partial(_saving.save, options.scratch, "filepath"))

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from pyspark.sql import functions as F
 
 import sparktf
-from sparktf._platform import sessions
+from sparktf._platform import quiet, sessions
+
+_SPARKS_GREETING = re.compile(
+    "Using incubator modules|default log4j profile|Setting .*log level|To adjust logging level"
+    "|WARN (NativeCodeLoader|Utils): "
+)
 
 
 def run() -> float:
     """Learn which points lie within a circle, and return the accuracy on fresh points."""
-    spark = sessions.session(2)
+    with quiet.filtered_stderr(lambda line: _SPARKS_GREETING.search(line) is not None):
+        spark = sessions.session(2)
     x, y = F.col("point")[0], F.col("point")[1]
     points = spark.range(0, 24_000, 1, 4).select(
         "id", F.array(F.randn(1), F.randn(2)).alias("point")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from pyspark.sql import DataFrame
 
+from sparktf import _html
 from sparktf._checks import whole_number
 from sparktf._platform import dataframes, folders, paths, sessions, storage
 from sparktf.errors import DataError
@@ -19,6 +20,8 @@ from sparktf.io._schema import Leaf, nulls_message, require_supported
 
 if TYPE_CHECKING:
     import tensorflow as tf
+
+_COLUMNS_SHOWN = 30
 
 
 class SparkDatasetConverter(Table):
@@ -37,6 +40,16 @@ class SparkDatasetConverter(Table):
 
     def __repr__(self) -> str:
         return f"<SparkDatasetConverter of {len(self)} rows at {self.cache_dir_url}>"
+
+    def _repr_html_(self) -> str:
+        source = self._source
+        nulls = {path[0] for path, seen in source.profile.items() if seen.nulls}
+        fields = list(source.schema)[:_COLUMNS_SHOWN]
+        rows = [(f.name, f.type, "yes" if f.name in nulls else "no") for f in fields]
+        more = len(source.schema) - len(fields)
+        title = f"A converter of {len(self):,} rows at {self.cache_dir_url}"
+        note = f"It has {more:,} more columns." * bool(more)
+        return _html.table(title, ["column", "type", "has nulls"], rows, note)
 
     @property
     def cache_dir_url(self) -> str:

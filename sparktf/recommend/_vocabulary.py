@@ -15,7 +15,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from sparktf import _context
+from sparktf import _context, _html
 from sparktf._platform import arrow, dataframes, paths, sessions, storage
 from sparktf.errors import DataError
 from sparktf.io._parquet import to_parquet_bytes
@@ -25,6 +25,7 @@ from sparktf.recommend._stored import COLUMNS, INTEGERS, Facts
 
 _Facts = Facts  # stored pickles name it here
 _LONGEST_LINEAGE = 100
+_IDS_SHOWN = 10
 
 
 class Vocabulary:
@@ -46,6 +47,21 @@ class Vocabulary:
 
     def __repr__(self) -> str:
         return f"<Vocabulary of {len(self) - 1} {self._facts.type} ids, and the unknown one>"
+
+    def _repr_html_(self) -> str:
+        if self._collected is None and dataframes.is_dataframe(self._rows):
+            frame: Any = self._rows
+            table = dataframes.to_table(frame.where(F.col("index") <= _IDS_SHOWN)).sort_by("index")
+        else:
+            table = self._table().slice(0, _IDS_SHOWN)
+        rows = zip(*(table[name].to_pylist() for name in COLUMNS), strict=True)
+        more = len(self) - 1 - len(table)
+        return _html.table(
+            f"A vocabulary of {len(self) - 1:,} {self._facts.type} ids",
+            ["index", "id", "rows"],
+            [(0, "(any other)", self._facts.unknown_count), *rows],
+            f"It has {more:,} more ids." * bool(more),
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Vocabulary, (self._facts, self._table())

@@ -14,7 +14,7 @@ from pyspark.sql import functions as F
 from pyspark.sql.pandas.functions import pandas_udf
 from pyspark.sql.pandas.types import from_arrow_type
 
-from sparktf._platform import arrow, dataframes, sessions
+from sparktf._platform import arrow, dataframes, quiet, sessions
 from sparktf.errors import DataError
 from sparktf.scoring import _arguments
 from sparktf.scoring._executor import Batch, Predictor
@@ -46,6 +46,7 @@ def predict_udf(
     the inputs, are matched by name. Others, and all of SQL's unnamed arguments, go in the order of
     the UDF's `inputs`. The arguments are those of `score`; `fill` may also name the model's inputs.
     """
+    quiet.import_tensorflow()
     from sparktf.scoring._driver import to_servable
 
     servable = to_servable(model, signature, custom_objects, safe_mode)

@@ -14,10 +14,11 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_type
 
-from sparktf._platform import dataframes
+from sparktf._platform import dataframes, sessions
 from sparktf.errors import DataError
 from sparktf.io._schema import require_columns, require_fill
-from sparktf.scoring._driver import sample_of, schema_of, servable_for
+from sparktf.scoring._by_group import GroupModels
+from sparktf.scoring._driver import preprocessed_servables, sample_of, schema_of, servable_for
 from sparktf.scoring._executor import Batch, Predictor
 from sparktf.scoring._serving import Feed, Selection, Servable, feeds_by_name, leaf_of
 
@@ -38,11 +39,14 @@ def score(
     safe_mode: bool = True,
     check_shapes: bool = True,
     on_error: str = "raise",
+    preprocess: Callable[..., Any] | None = None,
+    by: str | Sequence[str] | None = None,
 ) -> DataFrame:
     """Return `df` with the model's outputs as further columns.
 
     Args:
         model: A Keras model, or the path or URL of a .keras file, an .h5 file or a SavedModel.
+            Or MLflow's `models:/` or `runs:/` URI. With `by`, the result of `fit_by_group`.
         inputs: A column, a list, or `{model input: column}`. By default names are matched.
             Several scalar columns can feed one vector input.
         output: The new column. Named outputs get one each, under their own names: a string
@@ -56,30 +60,51 @@ def score(
             off where even a few rows of `df` are costly to compute.
         on_error: What happens to a row on which the model fails, such as a broken image. "raise"
             names the row and its column. "null" gives it a null output, and logs how many did.
+        preprocess: The TensorFlow function that was mapped over the training dataset. `inputs`
+            then names the columns that were its features.
+        by: The key's column or columns. Each row gets the output of its key's model, or a null.
     """
     dataframes.require_dataframe("df", df)
-    servable = servable_for(
-        df, model, inputs, signature=signature, custom_objects=custom_objects, safe_mode=safe_mode
-    )
-    names, feeds = feeds_by_name(servable, inputs, df.columns)
+    if preprocess is not None and not callable(preprocess):
+        raise TypeError(f"preprocess must be a function, not {type(preprocess).__name__}.")
+    groups = first = None
+    if by is not None or dataframes.is_dataframe(model):
+        groups = GroupModels(df, model, by)
+        model = groups.description()
+    loading = {"signature": signature, "custom_objects": custom_objects, "safe_mode": safe_mode}
+    if preprocess is not None:
+        found = preprocessed_servables(df, model, preprocess, inputs, check_shapes, **loading)
+        servable, first, inputs = found
+    else:
+        servable = model if groups else servable_for(df, model, inputs, **loading)
+    names, feeds = feeds_by_name(first or servable, inputs, df.columns)
     require_columns(fill or {}, df.columns)
     added = _output_columns(servable, output, df.columns)
     types = schema_of(df, names).types
     leaves = [[leaf_of(f, names[at], types[at]) for at in f.columns] for f in feeds]
     for name, kind in zip(names, types, strict=True):
         require_fill(name, kind, (fill or {}).get(name))
-    predictor = Predictor(df.sparkSession, servable, batch_size, fill, on_error)
-    if check_shapes and on_error == "raise" and any(any(group[0].dims) for group in leaves):
-        _check_shapes(predictor, feeds, names, leaves, sample_of(df, names))
+    predictor = Predictor(df.sparkSession, servable, batch_size, fill, on_error, first)
+    has_shapes = on_error == "raise" and any(any(group[0].dims) for group in leaves)
+    is_connect = sessions.is_connect(df.sparkSession)
+    if check_shapes and (has_shapes or is_connect) and (sample := sample_of(df, names)):
+        if has_shapes:
+            _check_shapes(predictor, feeds, names, leaves, sample)
+        if is_connect:  # which has no accumulator to count all rows with
+            predictor.tally(feeds, names, sample).warn_if_many("that come first")
 
     identifier = _identifier(df, names)
 
-    def predict(*columns: pa.Array) -> pa.Array:
+    def predict(own: Predictor, columns: Sequence[pa.Array]) -> pa.Array:
         named = None if identifier is None else (identifier, columns[-1])
-        return predictor(feeds, Batch(names, columns[: len(names)], named), strict=True)
+        return own(feeds, Batch(names, columns[: len(names)], named), strict=True)
 
     result, read = f"sparktf_{uuid.uuid4().hex}", [*names, *filter(None, [identifier])]
-    scored = _with_column(df, result, predict, read, from_arrow_type(servable.result_type))
+    kind = from_arrow_type(servable.result_type)
+    if groups is not None:
+        scored = groups.with_column(result, predictor, predict, read, kind)
+    else:
+        scored = _with_column(df, result, lambda *columns: predict(predictor, columns), read, kind)
     parts = [(F.col(result)[key] if key else F.col(result)).alias(c) for key, c in added.items()]
     return scored.select("*", *parts).drop(result)
 
@@ -103,10 +128,9 @@ def _check_shapes(
     leaves: Sequence[Any],
     columns: Sequence[pa.Array],
 ) -> None:
-    if columns:
-        for row in (~predictor.with_nulls(feeds, names, columns)).nonzero()[0]:
-            for feed, group in zip(feeds, leaves, strict=True):
-                predictor.components(feed, group, [column.slice(row, 1) for column in columns])
+    for row in (~predictor.with_nulls(feeds, names, columns)).nonzero()[0]:
+        for feed, group in zip(feeds, leaves, strict=True):
+            predictor.components(feed, group, [column.slice(row, 1) for column in columns])
 
 
 def _output_columns(

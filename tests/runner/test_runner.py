@@ -141,7 +141,6 @@ def test_what_is_certain_to_fail_fails_before_launch(spark):
         (lambda: Runner(num_slots=1).run(lambda: 1, x=1), TypeError, "cannot call train_fn"),
         (lambda: Runner(num_slots=0), ValueError, "at least 1"),
         (lambda: Runner(num_slots=1, env={"A": 1}), TypeError, "strings"),
-        (sparktf.context, sparktf.SparkTFError, "outside a run"),
     ]:
         with pytest.raises(kind, match=message):
             call()

@@ -382,7 +382,7 @@ def callbacks_and_files(k, env):
             f"{folder}/best.weights.h5", "loss", save_best_only=True, save_weights_only=True
         ),
         k.callbacks.CSVLogger(f"{folder}/log.csv"),
-        k.callbacks.TensorBoard(f"{folder}/board", update_freq=2, write_graph=False),
+        k.callbacks.TensorBoard(f"{folder}/board", update_freq=2),
     ]
     model = mlp(k)
     found = train(model, fit={"epochs": 9, "callbacks": calls})

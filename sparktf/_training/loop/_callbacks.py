@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,13 @@ import tensorflow as tf
 
 from sparktf import _context
 from sparktf._compat import KerasFlavour, Model
+from sparktf._timing import Work, stopwatch
+from sparktf._training.loop._profiling import Profiler
 from sparktf._training.loop._steps import Steps
 from sparktf._training.strategy import Workers, answer_remaining_requests, has_sharded_tables
 from sparktf.errors import SparkTFError
+
+_Step = Callable[[], Mapping[str, Any]]
 
 
 def plain(logs: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,6 +42,9 @@ class CallbackOptions:
     steps: int | None
     epochs: int = 1
     history: bool = False
+    has_other_bar: bool = False  # the driver draws one
+    log_folder: str | None = None  # the runner's, for TensorBoard
+    hooks: Mapping[str, Callable[..., None]] = field(default_factory=dict)  # after the user's
 
 
 class Callbacks:
@@ -58,43 +66,64 @@ class Callbacks:
                 "Pass checkpoint_dir= to the runner, which does."
             )
         reporters = (api.CSVLogger, api.TensorBoard, api.ProgbarLogger, api.RemoteMonitor)
+        profiling = [
+            c for c in chosen if isinstance(c, api.TensorBoard) and Profiler.is_asked_by(c)
+        ]
+        self._profiler = None
+        if options.history and self.anyone(bool(profiling)):
+            self._profiler = Profiler(next(iter(profiling), None), workers, options.log_folder)
         if not _context.context().is_chief:
-            chosen, verbose = [c for c in chosen if not isinstance(c, reporters)], 0
+            chosen = [c for c in chosen if not (isinstance(c, reporters) or _is_mlflows(type(c)))]
+            verbose = 0
         self.chosen = chosen
         self._counts_steps = any(isinstance(c, api.TensorBoard) for c in chosen)
         self._per_call = keras.steps_per_execution(model)
-        self._seen = {"train": 0, "test": 0}
+        self._seen, self._calls = {"train": 0, "test": 0}, {"train": 0, "test": 0}
         verbose = keras.verbosity(verbose)
-        self.list = api.CallbackList(
-            chosen,
+        self._list = api.CallbackList(
+            [*chosen, api.LambdaCallback(**options.hooks)] if options.hooks else chosen,
             add_history=options.history,
-            add_progbar=verbose != 0,
+            add_progbar=verbose == 2 if options.has_other_bar else verbose != 0,
             model=model,
             verbose=verbose,
             epochs=options.epochs,
             steps=options.steps,
         )
         others = [c for c in chosen if type(c) not in (*reporters, api.ModelCheckpoint)]
+        others = [c for c in others if not type(c).__module__.startswith("mlflow.")]
         if has_sharded_tables():  # saving them takes all workers
             others += [c for c in chosen if getattr(c, "save_freq", "epoch") != "epoch"]
         self._runs_between_batches = {
             mode: self.anyone(any(_has_batch_hook(c, api.Callback, mode) for c in others))
             for mode in ("train", "test")
         }
-        keras.call_directly(self.list)
+        keras.call_directly(self._list)
+
+    def call(self, hook: str, *arguments: object) -> None:
+        with stopwatch.during(Work.CALLBACKS):
+            getattr(self._list, hook)(*arguments)
+
+    def close(self) -> None:
+        if self._profiler is not None:
+            self._profiler.close()
 
     def around(
-        self, stream: Iterator[Callable[[], Mapping[str, Any]]], mode: str, start: int = 0
+        self, stream: Iterator[_Step], mode: str, start: int = 0
     ) -> Iterator[tuple[dict[str, Any], int]]:
         """Run the hooks around each `steps_per_execution` steps. Yields logs and their count."""
-        begin = getattr(self.list, f"on_{mode}_batch_begin")
-        end = getattr(self.list, f"on_{mode}_batch_end")
+        begin = functools.partial(self.call, f"on_{mode}_batch_begin")
+        end = functools.partial(self.call, f"on_{mode}_batch_end")
+        profiler = self._profiler if mode == "train" else None
         for first in stream:
             begin(start)
             if self._runs_between_batches[mode]:
                 answer_remaining_requests()
-            found = [first()]
-            found += [step() for step in itertools.islice(stream, self._per_call - 1)]
+            self._calls[mode] += 1
+            if profiler is None:
+                found = self._take(first, stream)
+            else:
+                with profiler.around(self._calls[mode]):
+                    found = self._take(first, stream)
             start += len(found)
             self._seen[mode] += len(found)
             if self._counts_steps:
@@ -102,6 +131,9 @@ class Callbacks:
             logs = plain(found[-1])
             end(start - 1, logs)
             yield logs, len(found)
+
+    def _take(self, first: _Step, stream: Iterator[_Step]) -> list[Mapping[str, Any]]:
+        return [first(), *(step() for step in itertools.islice(stream, self._per_call - 1))]
 
     def anyone(self, flag: bool) -> bool:
         if self._workers.count == 1:
@@ -122,6 +154,10 @@ class Callbacks:
         if stop:
             setattr(self._model, attribute, True)
         return stop
+
+
+def _is_mlflows(kind: type) -> bool:
+    return any(base.__module__.startswith("mlflow.") for base in kind.__mro__)
 
 
 def _has_batch_hook(callback: object, base: type, mode: str) -> bool:

@@ -9,9 +9,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from sparktf import _context
@@ -26,11 +25,13 @@ from sparktf._checkpoints import (
 )
 from sparktf._compat import Batching, Examples, History, KerasFlavour, Logs, Model
 from sparktf._context import Phase
-from sparktf._training.loop import _curves, _inputs, _recording, _table_ids
+from sparktf._timing import Work, stopwatch
+from sparktf._training.loop import _inputs, _recording, _table_ids
 from sparktf._training.loop._arguments import BatchArguments, EvaluateArguments, FitArguments
 from sparktf._training.loop._callbacks import CallbackOptions, Callbacks, plain
 from sparktf._training.loop._description import Fact, describe_model, learning_rates
 from sparktf._training.loop._non_finite import LossWatch
+from sparktf._training.loop._reporting import Reporter
 from sparktf._training.loop._steps import Steps, StepsFactory
 from sparktf._training.loop._weights import copy_chiefs_weights
 from sparktf._training.strategy import Workers, from_each, require_same, workers_of
@@ -39,14 +40,16 @@ from sparktf.errors import DataError, SparkTFError
 _Tables = Callable[[], dict[int, TableIds]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class LoopOptions:
-    """What the runner asks of every `fit` in this process."""
+    """What the runner asks of every `fit` in this process. A new trial changes some of it."""
 
     steps: StepsFactory
     checkpoints: CheckpointOptions | None
     curves: str | None  # TensorBoard's folder
     warm_start: WarmStart | None = None
+    has_other_bar: bool = False  # the driver draws the progress
+    hooks: Mapping[str, Callable[..., None]] = field(default_factory=dict)  # for a LambdaCallback
     fit_numbers: itertools.count[int] = field(default_factory=itertools.count)
 
 
@@ -60,6 +63,7 @@ class _Fit:
     checkpoints: Checkpoints | None
     progress: Progress
     loss_watch: LossWatch
+    reporter: Reporter
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,7 @@ class Loops:
                 self.keras, model, _peers(steps.workers), tables, training
             )
 
+    @stopwatch.during(Work.TRACING)
     def fit(self, model: Model, given: FitArguments) -> History:
         keras = self.keras
         keras.require_compiled(model, "fit")
@@ -109,16 +114,20 @@ class Loops:
             batching = Batching(given.validation_batch_size or given.batch_size, held_out_limit)
             held_out = _inputs.prepare(keras, model, valid, batching)
             validation = self._steps(model, held_out, False, held_out_limit)
-        options = CallbackOptions(given.callbacks, given.verbose, limit or data.steps, epochs, True)
+        own, length = self.options, limit or data.steps
+        options = CallbackOptions(given.callbacks, given.verbose, length, epochs, True)
+        options = replace(
+            options, has_other_bar=own.has_other_bar, log_folder=own.curves, hooks=own.hooks
+        )
         callbacks = Callbacks(keras, model, steps.workers, options)
         copy_chiefs_weights(keras, model, steps.workers)
         tables = self._tables(model, steps, data)
         self._start_warm(model, steps, tables, True)
         model.stop_training = False
-        callbacks.list.on_train_begin()
-        fit = _Fit(
-            model, steps, callbacks, None, Progress(given.initial_epoch), LossWatch(data, steps)
-        )
+        callbacks.call("on_train_begin")
+        progress, watch = Progress(given.initial_epoch), LossWatch(data, steps)
+        reporter = Reporter(epochs, length, own.curves, own.has_other_bar)
+        fit = _Fit(model, steps, callbacks, None, progress, watch, reporter)
         if self.options.checkpoints is not None:
             training = _recording.record(described, data, given, epochs, steps.workers)
             fit = self._resumed(fit, self.options.checkpoints, training, tables)
@@ -130,8 +139,11 @@ class Loops:
             if fit.checkpoints is not None:
                 fit.checkpoints.abandon()
             raise
+        finally:
+            callbacks.close()
         return model.history
 
+    @stopwatch.during(Work.ARITHMETIC)
     def _train(
         self,
         fit: _Fit,
@@ -147,17 +159,17 @@ class Loops:
             epoch = progress.epoch
             if not progress.step_in_epoch:
                 model.reset_metrics()
-            callbacks.list.on_epoch_begin(epoch)
+            callbacks.call("on_epoch_begin", epoch)
             self._compare_rates(fit)
             logs = self._train_epoch(fit, limit)
             self._compare_rates(fit)
             if validation is not None and keras.validates(model, epoch, given.validation_freq):
                 found = self._test(model, validation, callbacks, held_out_limit)
                 logs.update({f"val_{name}": value for name, value in found.items()})
-            callbacks.list.on_epoch_end(epoch, logs)
+            callbacks.call("on_epoch_end", epoch, logs)
             progress.epoch, progress.step_in_epoch, progress.logs = epoch + 1, 0, {}
             progress.stopped = model.stop_training = callbacks.anyone(model.stop_training)
-            self._publish(progress, epochs, logs)
+            fit.reporter.epoch_ended(progress, logs)
             if fit.checkpoints is not None:
                 fit.checkpoints.save(progress)
         return logs
@@ -185,6 +197,7 @@ class Loops:
         if fit.steps.workers.count > 1:
             require_same(fit.steps.workers, learning_rates(self.keras, fit.model))
 
+    @stopwatch.during(Work.CHECKPOINTS)
     def _resumed(
         self, fit: _Fit, options: CheckpointOptions, training: Training, tables: _Tables
     ) -> _Fit:
@@ -200,11 +213,12 @@ class Loops:
         )
         return replace(fit, checkpoints=checkpoints, progress=checkpoints.resume() or fit.progress)
 
+    @stopwatch.during(Work.OTHER)
     def _finish(self, fit: _Fit, logs: Logs | None, epochs: int) -> None:
         finalize = getattr(fit.model.optimizer, "finalize_variable_values", None)
         if finalize is not None and epochs > 0 and not fit.progress.finished:
             finalize(fit.model.trainable_weights)
-        fit.callbacks.list.on_train_end(logs)
+        fit.callbacks.call("on_train_end", logs)
         if fit.checkpoints is not None:
             fit.checkpoints.finish(fit.progress)
         fit.callbacks.anyone(False)  # the chief's files are complete before any rank goes on
@@ -212,7 +226,7 @@ class Loops:
 
     def _train_epoch(self, fit: _Fit, limit: int | None) -> Logs:
         progress = fit.progress
-        logs, told = progress.logs, time.monotonic()
+        logs = progress.logs
         left = None if limit is None else limit - progress.step_in_epoch
         resumed_at_end = progress.step_in_epoch and not fit.steps.position()["taken"]
         stream = fit.steps.epoch(0 if resumed_at_end and limit is None else left)
@@ -225,9 +239,7 @@ class Loops:
             if fit.checkpoints is not None and fit.checkpoints.is_due(progress.step, count):
                 progress.logs = logs
                 fit.checkpoints.save(progress)
-            if time.monotonic() - told > 30:
-                told = time.monotonic()
-                _report(f"epoch {progress.epoch + 1}, step {progress.step_in_epoch}", logs, False)
+            fit.reporter.step_ended(progress, logs)
         stream.close()
         if not progress.step_in_epoch and not progress.step:
             raise DataError("The training data has no batches. Check its filters and batch size.")
@@ -239,18 +251,10 @@ class Loops:
             )
         return plain(fit.steps.settle(logs))
 
-    def _publish(self, progress: Progress, epochs: int, logs: Logs) -> None:
-        _report(f"epoch {progress.epoch}/{epochs}", logs, True)
-        folder = self.options.curves
-        if folder is not None and _context.context().is_chief:
-            held_out = {name[4:]: value for name, value in logs.items() if name.startswith("val_")}
-            own = {name: value for name, value in logs.items() if not name.startswith("val_")}
-            _curves.write_curves(folder, "train", progress.step, own)
-            _curves.write_curves(folder, "validation", progress.step, held_out)
-
+    @stopwatch.during(Work.ARITHMETIC)
     def _test(self, model: Model, steps: Steps, callbacks: Callbacks, limit: int | None) -> Logs:
         model.stop_evaluating = False
-        callbacks.list.on_test_begin()
+        callbacks.call("on_test_begin")
         model.reset_metrics()
         logs = None
         with (
@@ -263,9 +267,10 @@ class Loops:
         if logs is None:
             raise DataError("The evaluation data has no batches. Check its filters and batch size.")
         logs = plain(steps.settle(logs))
-        callbacks.list.on_test_end(logs)
+        callbacks.call("on_test_end", logs)
         return logs
 
+    @stopwatch.during(Work.TRACING)
     def evaluate(self, model: Model, given: EvaluateArguments) -> Logs | float | list[float]:
         keras = self.keras
         keras.require_compiled(model, "evaluate")
@@ -283,6 +288,7 @@ class Loops:
         _context.activity.phase = Phase.LOADING
         return logs if given.return_dict else keras.in_order(model, logs)
 
+    @stopwatch.during(Work.TRACING)
     def on_batch(
         self, model: Model, given: BatchArguments, training: bool
     ) -> Logs | float | list[float]:
@@ -294,7 +300,8 @@ class Loops:
         self._start_warm(model, steps, self._tables(model, steps, data), training)
         if given.reset_metrics:
             model.reset_metrics()
-        logs = plain(steps.settle([step() for step in steps.epoch(1)][-1]))
+        with stopwatch.during(Work.ARITHMETIC):
+            logs = plain(steps.settle([step() for step in steps.epoch(1)][-1]))
         return logs if given.return_dict else self.keras.in_order(model, logs)
 
 
@@ -302,13 +309,3 @@ def _peers(workers: Workers) -> Peers:
     return Peers(
         workers.count, workers.index, lambda value: from_each(workers, value, "checkpoint")
     )
-
-
-def _report(where: str, logs: Logs, epoch_ended: bool) -> None:
-    if _context.context().is_chief:
-        figures = [
-            f"{name} {value:.4g}" for name, value in logs.items() if isinstance(value, float)
-        ]
-        _context.activity.report(
-            {"progress": ", ".join([where, *figures]), "epoch_ended": epoch_ended}
-        )

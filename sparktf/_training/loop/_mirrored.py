@@ -12,6 +12,7 @@ import tensorflow as tf
 from sparktf import _context
 from sparktf._compat import KerasFlavour, Logs, Model, Specs, Tensors
 from sparktf._context import Phase
+from sparktf._timing import Work, stopwatch
 from sparktf._training.loop._inputs import InputData
 from sparktf._training.loop._ownership import Ownership
 from sparktf._training.loop._steps import StepStream
@@ -51,6 +52,7 @@ class MirroredSteps:
     ) -> None:
         self._keras, self._model, self._input, self._training = keras, model, data, training
         self._group = group = group_of(model.distribute_strategy)
+        self._own = slice(group.first, group.first + len(group.devices))
         self._ownership = Ownership(data, group)
         data.own = self._ownership.own
         self.workers, self.layout = group.workers, _layout(data, group.workers.count, training)
@@ -118,6 +120,7 @@ class MirroredSteps:
         elif self._group.size > 1 and self._columns.has_open_sizes:
             parts = [self._columns.padded(table, part) for part in parts]
         self._fed.append(parts)
+        stopwatch.rows += sum(table[self._own, ROWS].tolist())
         upcoming = self._fetch()
         if getattr(self._model, self._stop_attribute, False):
             upcoming[0] += self._asks_to_stop
@@ -139,6 +142,7 @@ class MirroredSteps:
     def table_uses(self) -> list[TableUse]:
         return self._step.table_uses
 
+    @stopwatch.during(Work.TRACING)
     def _choose(self, table: Announcements) -> None:
         if self._exact and self._input.own and self._fixed_rows:
             self._step = self._traced(int(table[:, ROWS].sum()) // self._fixed_rows)
@@ -160,6 +164,7 @@ class MirroredSteps:
             self._iterator, self._taken = None, 0
             self._input.adapted.end()
 
+    @stopwatch.during(Work.INPUT)
     def _open(self, skip: int = 0) -> None:
         self._input.begin_pass(self._passes)
         self._first_epochs = [origin.epochs.epoch for origin in self._origins]
@@ -169,6 +174,7 @@ class MirroredSteps:
         self._passes, self._taken = self._passes + 1, skip - 1
         self._agree(self._fetch())
 
+    @stopwatch.during(Work.INPUT)
     def _fetch(self) -> list[Any]:
         """Take the next batch. Gives each device's announcement of it."""
         _context.activity.phase = Phase.LOADING

@@ -99,10 +99,14 @@ def plan_rounds(nodes: Iterable[Node]) -> list[list[Node]]:
 
 
 class Schedule:
-    """One replica's collectives. They run one after another, in the same order on all replicas."""
+    """One replica's collectives. They run one after another, in the same order on all replicas.
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    With `is_timed`, the outermost function's last output is the seconds that its collectives took.
+    """
+
+    def __init__(self, name: str, is_timed: bool = False) -> None:
+        self._name, self._is_timed = name, is_timed
+        self._seconds: list[Ref] = []
         self._sites = 0
         self._last: Node | None = None
         #: What is sent, which all replicas must agree on.
@@ -116,6 +120,9 @@ class Schedule:
             self._round([node for node in members if is_exchange(node)])
             for branch in (node for node in members if node.calls):
                 self._run_next(branch)
+        if self._is_timed and f.parent is None:
+            outputs = [*outputs, f.op("AddN", [f.constant(0, tf.float64), *self._seconds])]
+            roots.append(outputs[-1].node)
         # The others wait for a collective, even where nothing reads this replica's outputs.
         return Definition(f, f.needed(roots), outputs, [*effects, *filter(None, [self._last])])
 
@@ -198,8 +205,24 @@ class Schedule:
         hint = communication_hint(replica.device, _context.placement.shares_gpu)
         types: list[object] = [*(ref.dtype for ref in inputs), []]
         node = f.add(kind, inputs, *describe(kind, types, {"communication_hint": hint, **attrs}))
-        self._run_next(node)
-        return Ref(node, 0)
+        if not self._is_timed or f.parent is not None or not _has_clock(replica.device):
+            self._run_next(node)
+            return Ref(node, 0)
+        began, ended, received = (
+            f.op("Timestamp"),
+            f.op("Timestamp"),
+            f.op("Identity", Ref(node, 0)),
+        )
+        began.node.after = [flat.node]
+        for following in (began.node, node, ended.node, received.node):
+            self._run_next(following)
+        self._seconds.append(f.op("Sub", ended, began))
+        return received
+
+
+def _has_clock(device: str) -> bool:
+    """A GPU runs behind the host, whose clock therefore says nothing about its collectives."""
+    return "GPU" not in device
 
 
 def communication_hint(device: str, shares_gpu: bool) -> str:

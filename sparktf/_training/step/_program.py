@@ -13,6 +13,7 @@ import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue, NameAttrList
 from tensorflow.python.eager import context
 
+from sparktf._timing import first_call_as_tracing, stopwatch
 from sparktf._training.step import (
     _agreement,
     _averaged,
@@ -123,7 +124,7 @@ class Program:
         refs = [f.argument(op.dtypes[0], s) for op, s in zip(graph.arguments, shapes, strict=True)]
         given = [Value(ref, measured(ref, shape)) for ref, shape in zip(refs, shapes, strict=True)]
         counters: dict[Op, Ref] = {}
-        schedule = Schedule(self._name)
+        schedule = Schedule(self._name, is_timed=True)
 
         def counter(op: Op) -> Ref:
             return counters.setdefault(op, f.argument(tf.resource))
@@ -166,10 +167,12 @@ class Program:
 
         def run(*tensors: tf.Tensor) -> list[Any]:
             refresh()
-            return eager.call_function(name, [*tensors, *captured], count)
+            *outputs, seconds = eager.call_function(name, [*tensors, *captured], count)
+            stopwatch.exchanged(float(seconds))
+            return outputs
 
         weakref.finalize(run, _remove, names).atexit = False
-        return run
+        return first_call_as_tracing(run)
 
 
 def _remove(names: Sequence[str]) -> None:

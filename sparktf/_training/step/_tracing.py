@@ -12,6 +12,7 @@ from tensorflow.python.autograph.core import ag_ctx
 
 from sparktf._checkpoints import handles_of
 from sparktf._compat import KerasFlavour, Logs, Model, Specs, Tensors
+from sparktf._timing import first_call_as_tracing
 from sparktf._training.step import _averaged, _components, _ids
 from sparktf._training.step._graph import Graph, read
 from sparktf._training.step._layout import Announcements, Columns
@@ -89,14 +90,20 @@ class Step:
         """As `Program.function_for`."""
         if self._group.size > 1:
             return self.program.function_for(table)
+        return self._alone
+
+    @functools.cached_property
+    def _alone(self) -> Callable[..., Sequence[Any]]:
         traced = self._traced
         if traced is None:
             return lambda _, upcoming, *parts: [upcoming, *self._plain(*parts)]
         # Checking the arguments would take a twentieth of a small step.
-        return lambda _, upcoming, *parts: [
-            upcoming,
-            *traced._call_flat(list(parts), traced.captured_inputs),
-        ]
+        return first_call_as_tracing(
+            lambda _, upcoming, *parts: [
+                upcoming,
+                *traced._call_flat(list(parts), traced.captured_inputs),
+            ]
+        )
 
     def filled(self, components: Sequence[tf.Tensor]) -> list[Any]:
         """Those of an empty batch, with rows of zeros where the trace has a fixed number."""

@@ -12,6 +12,8 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from sparktf._timing import Work, stopwatch
+
 # Far above the keys that tf.distribute hands out.
 _WORKERS_KEY, REPLICAS_KEY, _INSTANCE_KEYS = 1 << 28, 1 << 29, 1 << 30
 #: What all workers do before each collective between steps.
@@ -42,7 +44,7 @@ class Workers:
     def sum_now(self, values: NDArray[Any], site: str) -> NDArray[Any]:
         if self.count == 1 or not values.size:
             return values
-        with tf.init_scope(), tf.device("CPU:0"):
+        with stopwatch.during(Work.EXCHANGE), tf.init_scope(), tf.device("CPU:0"):
             total = tf.raw_ops.CollectiveReduceV2(
                 input=values.ravel(), merge_op="Add", final_op="Id", **self._keys(site, values)
             )

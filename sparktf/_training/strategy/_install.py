@@ -16,6 +16,7 @@ from sparktf._training.strategy._replica import WholeBatchReplica, current_repli
 def patch_tensorflow() -> None:
     for module in (_devices, _one_replica, _variables, _datasets, _lookups):
         module.install()
+    replace(Patch.RESET_GRAPH)(lambda stock: None if tf.distribute.has_strategy() else stock())
 
 
 def patch_keras(keras: KerasFlavour) -> None:

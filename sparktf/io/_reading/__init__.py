@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         BlockReader,
         widened,
     )
+    from sparktf.io._reading._row_digest import content_digest
     from sparktf.io._reading._sharding import (
         EqualBatches,
         Piece,
@@ -49,6 +50,7 @@ else:  # only some of them may import TensorFlow
     __getattr__, __dir__, _ = lazy_loader.attach(
         __name__,
         submod_attrs={
+            "_row_digest": ["content_digest"],
             "_contents": [
                 "MOST_READ_BYTES",
                 "Digest",
@@ -106,6 +108,7 @@ __all__ = [
     "SpillBlock",
     "SpillSource",
     "Table",
+    "content_digest",
     "converter_datasets",
     "cut_batches",
     "deal",

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
@@ -13,7 +14,7 @@ from pyspark.sql import DataFrame
 from sparktf._platform import arrow, dataframes
 from sparktf.errors import DataError
 from sparktf.io._reading._sharding import Piece
-from sparktf.io._schema import Profile, lineages, require_supported
+from sparktf.io._schema import Profile, lineages, merge_facts, observe_values, require_supported
 
 
 class SpillBlock(NamedTuple):
@@ -40,6 +41,16 @@ class SpillSource:
     def like(cls, df: DataFrame) -> SpillSource:
         require_supported(df.schema)
         return cls(dataframes.arrow_schema(df.schema), dict(lineages(df.schema.jsonValue())))
+
+    def append(self, spill: IO[bytes], share: int, position: int, data: pa.Buffer) -> None:
+        """Write a serialized table to the end of `spill`, which has no buffer."""
+        table = arrow.deserialize(data)
+        for name, column in zip(self.schema.names, table.columns, strict=True):
+            merge_facts(self.profile, observe_values(column, (name,)))
+        self.blocks.append(SpillBlock(share, position, len(table), len(data), spill.tell()))
+        self.descriptor = spill.fileno()
+        if spill.write(data) != len(data):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def shares(self, workers: int) -> list[int]:
         self.pieces(self.held[0], workers, None)

@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sparktf import _context
+from sparktf._timing import stopwatch
 from sparktf.runner._child._tracebacks import is_standard, users_own
 
 
@@ -63,4 +64,5 @@ class TaskConnection:
                 for frame in users_own(reversed(stack))[-5:]
             ],
         }
-        self.send({"status": status, "position": [activity.steps, hash(tuple(stack))]})
+        position = [activity.steps, hash(tuple(stack))]
+        self.send({"status": status, "position": position, "times": stopwatch.figures()})

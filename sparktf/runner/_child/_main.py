@@ -9,24 +9,15 @@ import gc
 import os
 import pickle
 import sys
-import zipfile
 from pathlib import Path
 
 from sparktf import _context
 from sparktf._context import Phase
-from sparktf._platform import hadoop
+from sparktf._platform import hadoop, shipping
 from sparktf.runner._child._barrier_context import answer_through_meeting
 from sparktf.runner._child._connection import TaskConnection
 from sparktf.runner._child._tracebacks import describe
 from sparktf.runner._protocol import ChildSetup, accumulator_values, restore_spark_state
-
-
-def _unpack_modules(scratch: Path) -> None:
-    """As plain files, so that a module can open the data files beside it."""
-    archive, folder = scratch / "modules.zip", scratch / "modules"
-    with zipfile.ZipFile(archive) as modules:
-        modules.extractall(folder)
-    sys.path[sys.path.index(str(archive))] = str(folder)
 
 
 def main() -> None:
@@ -34,7 +25,7 @@ def main() -> None:
     del sys.argv[1:]
     try:
         setup: ChildSetup = pickle.loads((scratch / "setup").read_bytes())
-        _unpack_modules(scratch)
+        shipping.unpack_modules(scratch)
         hadoop.adopt(setup.job.hadoop)
         restore_spark_state(setup.spark)
         if setup.job.meeting is not None:

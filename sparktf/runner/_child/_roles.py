@@ -7,7 +7,6 @@ import contextlib
 import functools
 import inspect
 import pickle
-import random
 import sys
 import tempfile
 import types
@@ -15,24 +14,26 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from sparktf import _context
 from sparktf._checkpoints import CheckpointOptions, WarmStart, follow_checkpoints
-from sparktf._compat import Patch, assign, check_library, reading_locally
+from sparktf._compat import Patch, assign, check_library
 from sparktf._context import Phase, Role
-from sparktf._models import to_bytes, write_result
-from sparktf._platform.folders import CACHE_DIR_SETTING
+from sparktf._models import to_bytes
+from sparktf._timing import stopwatch
+from sparktf._tracking import MlflowRuns
 from sparktf._training import TrainingOptions, answer_remaining_requests, install
-from sparktf._training.loop import write_curves
-from sparktf.errors import DataError
+from sparktf._training.loop import LoopOptions, write_curves
 from sparktf.io._reading import Table
+from sparktf.runner._child import _results
+from sparktf.runner._child._between import note_float_types, set_seeds
 from sparktf.runner._child._connection import TaskConnection
-from sparktf.runner._child._tracebacks import BadResult
-from sparktf.runner._protocol import ChildSetup, Job, StoredResult, accepted_keywords
+from sparktf.runner._child._study_trial import EpochReports, Trial
+from sparktf.runner._child._trials import TrialClient
+from sparktf.runner._protocol import ChildSetup, Job, TrialLink, accepted_keywords
 
-_LARGEST_IN_SPARK = 128 << 20
+_Load = Callable[[str], tuple[Callable[..., Any], dict[str, Any]]]
 
 
 def run_role(setup: ChildSetup, scratch: Path, task: TaskConnection) -> None:
@@ -43,19 +44,28 @@ def run_role(setup: ChildSetup, scratch: Path, task: TaskConnection) -> None:
     _patch_autograph(scratch)
     _warn_of_missing_gpus(job.topology.gpus[setup.rank])
 
+    def parts() -> dict[str, bytes]:
+        return pickle.loads((scratch / "payload").read_bytes())
+
+    if job.trials is not None:
+        parts = functools.cache(parts)
+
     def load(part: str) -> tuple[Callable[..., Any], dict[str, Any]]:
-        function, kwargs = pickle.loads(pickle.loads((scratch / "payload").read_bytes())[part])
+        function, kwargs = pickle.loads(parts()[part])
         return function, {**kwargs, **tables}
 
     if role == Role.EVALUATOR:
         _context.activity.phase = Phase.LOADING
-        _evaluate(setup, *load("evaluator"), task)
+        stopwatch.start(job.launched)
+        with MlflowRuns(job.tracking, has_trials=False).around():
+            _evaluate(setup, *load("evaluator"), task)
         return
     if Role.PS in job.topology.roles:
         from sparktf._training.servers import WorkersRows, connect, register_datasets, serve
 
         registry = register_datasets(job.secret, setup.frames)
         if role != Role.CHIEF:
+            stopwatch.start(job.launched)
             serve(task.released)
             return
         for name, spilled in setup.frames.items():
@@ -70,66 +80,74 @@ def run_role(setup: ChildSetup, scratch: Path, task: TaskConnection) -> None:
         checkpoints = CheckpointOptions(
             options.checkpoint_dir, options.checkpoint_every, job.run_id, scratch
         )
-    warm = None
-    if options.warm_start is not None and job.warm_entry is not None:
-        warm = WarmStart(options.warm_start, job.warm_entry)
-    install(
+    loop = install(
         TrainingOptions(
             checkpoints,
             options.tensorboard,
             scratch,
             options.exact,
             options.shard_tables_above,
-            warm,
+            _warm_start(job),
+            job.in_notebook,
         )
     )
-    with contextlib.nullcontext() if job.custom_strategy else strategy().scope():
-        _context.activity.phase = Phase.LOADING
-        # One seed for all ranks: an unseeded shuffle or split must give each the same rows.
-        random.seed(job.seed)
-        np.random.seed(job.seed)
-        tf.random.set_seed(job.seed)
-        function, kwargs = load("train")
-        result = function(**kwargs)
-    if setup.rank == 0:
-        _write_result(result, scratch / "result")
-    answer_remaining_requests()
-    if setup.rank == 0:
-        _store_if_large(scratch / "result", job)
-        if warm is not None and not warm.is_used:
+    scope = contextlib.nullcontext if job.custom_strategy else strategy().scope
+    runs = MlflowRuns(job.tracking, job.trials is not None)
+    result = scratch / "result" if setup.rank == 0 else None
+
+    def call(seed: int, trial: str | None, function: Callable[[], object]) -> None:
+        with runs.around(trial), scope():
+            _context.activity.phase = Phase.LOADING
+            # One seed for all ranks: an unseeded shuffle or split must give each the same rows.
+            set_seeds(seed)
+            value = function()
+        if result is not None:
+            _results.write(value, result, job)
+        answer_remaining_requests()
+        if result is not None and loop.warm_start is not None and not loop.warm_start.is_used:
             print(
                 "WARNING: warm_start loaded nothing, since train_fn called none of fit, evaluate "
                 "and train_on_batch.",
                 file=sys.stderr,
             )
 
+    def train() -> object:
+        function, kwargs = load("train")
+        return function(**kwargs)
 
-def _write_result(result: object, path: Path) -> None:
-    try:
-        with reading_locally():
-            write_result(result, path)
-    except Exception as error:
-        raise BadResult(
-            f"returned a result that cannot be pickled for the driver: {error}\n"
-            "Return models, arrays and plain Python values."
-        ) from error
+    stopwatch.start(job.launched)
+    if job.trials is None:
+        call(job.seed, None, train)
+        return
+    client = TrialClient(job.trials, setup.rank, setup.addresses[setup.rank].rpartition(":")[0])
+    for number in client.numbers():
+        loop.warm_start = _warm_start(job)
+        loop.curves = options.tensorboard and f"{options.tensorboard}/trial-{number}"
+        trial = functools.partial(_trial, job.trials, client, loop, load, number)
+        seed = (job.seed + number) % 2**31
+        client.attempt(functools.partial(call, seed, f"trial {number}", trial), result)
+    if result is not None:
+        result.write_bytes(b"")
 
 
-def _store_if_large(path: Path, job: Job) -> None:
-    size, limit, problem = path.stat().st_size, job.max_result_bytes, ""
-    # Spark's driver holds a result several times over, in a heap that is often 1 GB.
-    if job.result_folder is not None and size > min(limit // 2 or size, _LARGEST_IN_SPARK):
-        try:
-            write_result(StoredResult.of(path, job.result_folder), path)
-            return
-        except (OSError, DataError) as error:
-            problem = f" It could not be written to {job.result_folder}: {error}"
-    if limit and size > limit:
-        raise BadResult(
-            f"returned a result of {size / 2**20:.0f} MiB, and spark.driver.maxResultSize allows "
-            f"{limit / 2**20:.0f} MiB.{problem}\nSet {CACHE_DIR_SETTING} to a folder on S3, HDFS "
-            "or a shared mount, which it then passes through, or return less."
-        )
+def _warm_start(job: Job) -> WarmStart | None:
+    url, entry = job.options.warm_start, job.warm_entry
+    return None if url is None or entry is None else WarmStart(url, entry)
+
+
+def _trial(
+    link: TrialLink, client: TrialClient, loop: LoopOptions, load: _Load, number: int
+) -> object:
+    """The function and its arguments are unpickled anew, so no trial sees what another changed."""
+    function, data = load("train")
+    note_float_types()
+    if not link.is_study:
+        return function(**load(f"trial {number}")[1], **data)
+    reports = EpochReports(client.ask, link.pruning)
+    loop.hooks = reports.hooks
+    value = function(Trial(client.ask, reports.leave_to_user), **data)
+    reports.flush()
+    return value
 
 
 def _evaluate(

@@ -16,7 +16,7 @@ from sparktf.runner._protocol import FailureKind, MeetingFailed
 
 _OURS = os.path.dirname(sparktf.__file__) + os.sep
 _STANDARD = sysconfig.get_path("stdlib")
-_LIBRARIES = ("tensorflow", "keras", "tf_keras", "optree", "wrapt")
+_LIBRARIES = ("tensorflow", "keras", "tf_keras", "mlflow", "optree", "wrapt")
 # What AutoGraph and Keras add to a message: libraries' frames, each layer's arguments, bold type.
 _CLUTTER = re.compile(
     r' *File "[^"]*(-packages/|sparktf/_(training|compat)/|__autograph_gen)[^"]*", line .*\n.*\n'
@@ -30,6 +30,10 @@ _MISMATCH = re.compile(r"(Shape mismatch in the collective|Inconsistent output s
 
 class BadResult(SparkTFError):
     """The function ran, but its result cannot go to the driver."""
+
+
+class Unreachable(SparkTFError):
+    """The child cannot connect to the driver, and needs to."""
 
 
 def is_standard(file: str) -> bool:
@@ -60,6 +64,8 @@ def describe(error: BaseException) -> dict[str, Any]:
         last = text[ours:].split("\n\n")[0] if ours >= 0 else f"{name}: {cause or text}"
     if isinstance(error, MeetingFailed):
         kind, head = FailureKind.PEER, "lost its connection to another rank:"
+    elif isinstance(error, Unreachable):
+        kind, head, last = FailureKind.SETUP, text, ""
     elif isinstance(error, BadResult):
         kind, head, last = FailureKind.RESULT, text, ""
     elif from_tensorflow and "Could not start gRPC server" in text:

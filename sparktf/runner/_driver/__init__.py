@@ -8,15 +8,24 @@ from sparktf.runner._driver._cluster import (
     wait_for_slots,
 )
 from sparktf.runner._driver._gpus import gpu_discovery_script
+from sparktf.runner._driver._payload import Payload
+from sparktf.runner._driver._preparation import check_call
+from sparktf.runner._driver._report import RankReport, RunReport
 from sparktf.runner._driver._runners import MirroredStrategyRunner, ParameterServerRunner
+from sparktf.runner._driver._tune import tune
 
 __all__ = [
     "MirroredStrategyRunner",
     "ParameterServerRunner",
+    "Payload",
+    "RankReport",
+    "RunReport",
     "allows_barrier",
+    "check_call",
     "check_encryption",
     "gpu_discovery_script",
     "gpus_per_task",
     "slots_now",
+    "tune",
     "wait_for_slots",
 ]

@@ -9,6 +9,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from sparktf.runner._driver._notebook import is_notebook
+
 
 class Console:
     """Prints every rank's lines. A progress bar is redrawn in place where that can be seen."""
@@ -25,7 +27,7 @@ class Console:
                 stream = sys.stderr if message["stream"] == "stderr" else sys.stdout
                 _write(stream, "".join(f"[{label}] {line}\n" for line in message["lines"]))
                 self._bar_shown = time.monotonic()
-            elif sys.stdout.isatty() or "ipykernel" in sys.modules:
+            elif sys.stdout.isatty() or is_notebook():
                 bar = f"[{label}] {message['bar']}"
                 _write(sys.stdout, "\r" + bar.ljust(self._bar_width))
                 self._bar_width = len(bar)

@@ -10,7 +10,12 @@ from sparktf.runner._protocol import Failure, FailureKind, Outcome
 MAX_LINES = 25
 
 
-def to_error(failure: Failure, outcomes: Sequence[Outcome], restarts: int) -> SparkTFError:
+def to_error(
+    failure: Failure,
+    outcomes: Sequence[Outcome],
+    restarts: int,
+    remedy: str = "pass max_restarts and checkpoint_dir",
+) -> SparkTFError:
     """A failure's first line, its stack, and the rest of its message, in at most MAX_LINES."""
     outcome = next((o for o in outcomes if o.rank == failure.rank), None)
     host, tail = (outcome.host, outcome.log_tail) if outcome else (None, [])
@@ -27,7 +32,7 @@ def to_error(failure: Failure, outcomes: Sequence[Outcome], restarts: int) -> Sp
         lines.append(
             f"The run was restarted {restarts} times, which is all that max_restarts allows."
             if restarts
-            else "To recover from this automatically, pass max_restarts and checkpoint_dir."
+            else f"To recover from this automatically, {remedy}."
         )
     room = min(MAX_LINES - len(lines) - 1, 8)
     if tail and room > 0 and (not failure.traceback or (outcome and not outcome.heard)):
@@ -40,3 +45,10 @@ def to_error(failure: Failure, outcomes: Sequence[Outcome], restarts: int) -> Sp
 
 def _describe(file: str, number: int, function: str, text: str) -> list[str]:
     return [f'  File "{file}", line {number}, in {function}', *[f"    {text}"] * bool(text)]
+
+
+def summary(error: SparkTFError) -> str:
+    """In one line, for a log."""
+    head, *rest = str(error).splitlines()
+    causes = [line for line in rest if not line.startswith((" ", "Traceback"))]
+    return f"{head} {causes[0]}" if head.endswith(":") and causes else head

@@ -18,12 +18,13 @@ from typing import Any
 from pyspark.sql import DataFrame, SparkSession
 
 from sparktf._context import Role
-from sparktf._platform import jobs, sessions
+from sparktf._platform import jobs, quiet, sessions
 from sparktf.errors import TrainingError
 from sparktf.runner._driver import _cluster, _interrupt
 from sparktf.runner._driver._allocation import enough_executors
 from sparktf.runner._driver._console import Console
 from sparktf.runner._driver._meeting import Meeting, no_slots
+from sparktf.runner._driver._notebook import ProgressBar
 from sparktf.runner._protocol import Channel, Failure, FailureKind, Job, Message, Outcome, Server
 from sparktf.runner._task import RESULT_SCHEMA, TaskPlace, run_in_stage, run_task
 
@@ -34,7 +35,10 @@ _DESCRIPTION = "spark.job.description"
 class _Listener:
     """Prints the tasks' output, and keeps what is needed should Spark lose their results."""
 
-    def __init__(self, spark: SparkSession | None, host: str, secret: bytes) -> None:
+    def __init__(
+        self, spark: SparkSession | None, host: str, secret: bytes, bar: ProgressBar | None
+    ) -> None:
+        self._bar = bar
         self.seen: dict[int, Outcome] = {}
         self.vanished: list[int] = []
         self._spark = spark
@@ -48,7 +52,7 @@ class _Listener:
             hello = channel.receive()
         except OSError:
             return
-        rank, role = hello["rank"], hello["role"]
+        rank, role, several = hello["rank"], hello["role"], hello["tasks"] > 1
         outcome = self.seen[rank] = Outcome(rank, hello["host"])
         label = f"rank {rank}" if role == Role.WORKER else f"rank {rank} {role}"
         tail: deque[str] = deque(maxlen=50)
@@ -60,12 +64,14 @@ class _Listener:
             if "lines" in message or "bar" in message:
                 tail.extend(message.get("lines", ()))
                 outcome.log_tail = list(tail)
-                self._console.show(label, message)
+                self._console.show(_label(label, message.get("label"), several), message)
             elif "evaluated" in message:
                 self._console.show(label, {"stream": "stdout", "lines": [message["evaluated"]]})
             elif message.get("failed") == FailureKind.EVALUATOR:
                 _log.warning("Training goes on, but the evaluator %s", message["message"])
             elif "progress" in message:
+                if self._bar is not None:
+                    self._bar.show(message["progress"], message["epoch"] / message["epochs"])
                 self._describe(message["progress"], message["epoch_ended"])
 
         channel.listen(handle)
@@ -90,16 +96,22 @@ class _Listener:
         self._console.clear()
 
 
-def on_driver(job: Job, gpus: Sequence[str]) -> list[Outcome]:
-    with contextlib.closing(_Listener(None, "127.0.0.1", job.secret)) as listener:
+def _label(rank: str, trial: str | None, has_several_ranks: bool) -> str:
+    return rank if trial is None else f"{trial}, {rank}" if has_several_ranks else trial
+
+
+def on_driver(job: Job, gpus: Sequence[str], bar: ProgressBar | None = None) -> list[Outcome]:
+    with contextlib.closing(_Listener(None, "127.0.0.1", job.secret, bar)) as listener:
         place = TaskPlace(0, "127.0.0.1", gpus, lambda message: [message])
         return [run_task(replace(job, driver=listener.address), place, [])]
 
 
-def in_spark(spark: SparkSession, job: Job, partitions: DataFrame) -> list[Outcome]:
+def in_spark(
+    spark: SparkSession, job: Job, partitions: DataFrame, bar: ProgressBar | None = None
+) -> list[Outcome]:
     host, tasks, meeting = _cluster.driver_host(spark), len(job.topology.roles), None
     with contextlib.ExitStack() as held:
-        listener = held.enter_context(contextlib.closing(_Listener(spark, host, job.secret)))
+        listener = held.enter_context(contextlib.closing(_Listener(spark, host, job.secret, bar)))
         job = replace(job, driver=listener.address)
         if not _cluster.allows_barrier(spark):
             meeting = held.enter_context(contextlib.closing(Meeting(host, tasks, job.options)))
@@ -161,6 +173,7 @@ class _Deadline:
         with contextlib.ExitStack() as undo:
             undo.enter_context(_interrupt.cancels(spark, self._tag))
             undo.enter_context(jobs.tagged(spark, self._tag))
+            undo.enter_context(quiet.without_stage_bar(spark))
             if sessions.is_connect(spark):
                 if hasattr(type(spark), "registerProgressHandler"):
                     handler: Any = self._on_progress

@@ -2,138 +2,38 @@
 
 from __future__ import annotations
 
-import abc
 import contextlib
 import dataclasses
 import itertools
-import logging
 import os
-import sys
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
-from pyspark import SparkContext
 from pyspark.sql import SparkSession
 
-from sparktf._checks import seconds, whole_number
+from sparktf._checks import whole_number
 from sparktf._context import Role
-from sparktf._platform import paths, sessions, storage
-from sparktf.errors import ClusterError
-from sparktf.runner._driver import _cluster, _gpus, _run
-from sparktf.runner._protocol import Options, Topology
-from sparktf.runner._task import RESERVED_VARIABLES
-
-Result = TypeVar("Result")
-Evaluator = Callable[..., Any]
-STARTUP_TIMEOUT = 300.0
-STALL_TIMEOUT = 300.0
-
-_log = logging.getLogger("sparktf")
+from sparktf._platform import sessions, storage
+from sparktf.errors import ClusterError, TrainingError
+from sparktf.runner._driver import _cluster, _gpus, _map
+from sparktf.runner._driver._preparation import Plan, Preparation
+from sparktf.runner._driver._runner import (
+    STALL_TIMEOUT,
+    STARTUP_TIMEOUT,
+    Evaluator,
+    Result,
+    Runner,
+    path_text,
+)
+from sparktf.runner._driver._trial_jobs import TrialJobs
+from sparktf.runner._protocol import Options
 
 
 class _TooFewGpus(ClusterError, ValueError):
     """A ValueError too, as in spark-tensorflow-distributor."""
 
 
-def _text(path: storage.PathLike | None) -> str | None:
-    return None if path is None else os.fspath(path)
-
-
-def _checked(given: Options, has_evaluator: bool) -> Options:
-    for name, value in given.env.items():
-        if not isinstance(name, str) or not isinstance(value, str):
-            raise TypeError(f"env must map strings to strings, and {name!r} does not.")
-        if not name or "=" in name or "\0" in name + value:
-            raise ValueError(f"env has a name or value that no system allows, at {name!r}.")
-        if name in RESERVED_VARIABLES:
-            raise ValueError(f"env cannot set {name}: the runner sets it for each worker.")
-    every = given.checkpoint_every
-    if every is not None:
-        every = whole_number("checkpoint_every", every)
-        if given.checkpoint_dir is None and not has_evaluator:
-            raise ValueError("checkpoint_every needs a checkpoint_dir to save to.")
-    if not isinstance(given.exact, bool):
-        raise TypeError(f"exact must be True or False, not {given.exact!r}.")
-    above = given.shard_tables_above
-    return dataclasses.replace(
-        given,
-        shard_tables_above=None if above is None else whole_number("shard_tables_above", above, 0),
-        env=dict(given.env),
-        startup_timeout=seconds("startup_timeout", given.startup_timeout),
-        stall_timeout=seconds("stall_timeout", given.stall_timeout),
-        max_restarts=whole_number("max_restarts", given.max_restarts, minimum=0),
-        checkpoint_every=every,
-    )
-
-
-class _Runner(abc.ABC):
-    _custom_strategy = False
-
-    def __init__(self, given: Options, evaluator: Evaluator | None, tensorboard_host: str) -> None:
-        if evaluator is not None and not callable(evaluator):
-            raise TypeError(f"evaluator must be a function, not {type(evaluator).__name__}.")
-        self._options = _checked(given, evaluator is not None)
-        self._evaluator = evaluator
-        self._tensorboard_host = tensorboard_host
-        #: What `evaluator` returned in the last run, oldest checkpoint first.
-        self.evaluations: list[Any] = []
-        if not _log.hasHandlers():
-            handler = logging.StreamHandler(sys.stderr)
-            # TensorFlow may give the root logger a handler later, and each line would show twice.
-            handler.addFilter(lambda _: not logging.getLogger().handlers)
-            _log.addHandler(handler)
-        if _log.level == logging.NOTSET:
-            _log.setLevel(logging.INFO)
-
-    def _locate_folders(self) -> None:
-        """Once there is a session, whose default file system says what a bare path means."""
-        folders = {name: getattr(self._options, name) for name in ("checkpoint_dir", "tensorboard")}
-        found: dict[str, Any] = {
-            name: paths.to_continue(path) for name, path in folders.items() if path is not None
-        }
-        if self._options.warm_start is not None:
-            found["warm_start"] = paths.to_read(self._options.warm_start)
-            if found["warm_start"] == found.get("checkpoint_dir"):
-                raise ValueError(
-                    "warm_start names another run's folder. Give this run a new checkpoint_dir."
-                )
-        self._options = dataclasses.replace(self._options, **found)
-
-    @abc.abstractmethod
-    def _plan(self) -> _run.Plan: ...
-
-    @abc.abstractmethod
-    def _session(self) -> SparkSession: ...
-
-    @property
-    def sc(self) -> SparkContext:
-        """The SparkContext. Spark Connect has none."""
-        return self._session().sparkContext
-
-    def get_num_tasks(self) -> int:
-        """The number of Spark tasks that a run needs at once, the evaluator's included."""
-        return len(self._plan().topology.roles)
-
-    def run(self, train_fn: Callable[..., Result], **kwargs: Any) -> Result:
-        """Run `train_fn(**kwargs)` and return the chief's result.
-
-        A DataFrame among the keywords arrives as an object with `dataset()` and `len()`.
-        """
-        if not callable(train_fn):
-            raise TypeError(f"train_fn must be a function, not {type(train_fn).__name__}.")
-        self.evaluations = []
-        with contextlib.ExitStack() as cleanup:
-            run = _run.Run(self._plan(), self._options, self._custom_strategy, cleanup)
-            run.prepare(train_fn, self._evaluator, kwargs, self._tensorboard_host)
-            return run.execute(self.evaluations)
-
-    def _topology(self, roles: list[Role], gpus: list[int], amount: float, name: str) -> Topology:
-        if self._evaluator is not None:
-            roles, gpus = [*roles, Role.EVALUATOR], [*gpus, int(amount > 0)]
-        return Topology(tuple(roles), tuple(gpus), 0 < amount < 1, name)
-
-
-class MirroredStrategyRunner(_Runner):
+class MirroredStrategyRunner(Runner):
     """Trains synchronously: every slot computes its part of each batch, on the same weights.
 
     Args:
@@ -186,12 +86,12 @@ class MirroredStrategyRunner(_Runner):
             startup_timeout=startup_timeout,
             stall_timeout=stall_timeout,
             max_restarts=max_restarts,
-            checkpoint_dir=_text(checkpoint_dir),
+            checkpoint_dir=path_text(checkpoint_dir),
             checkpoint_every=checkpoint_every,
-            tensorboard=_text(tensorboard),
+            tensorboard=path_text(tensorboard),
             exact=exact,
             shard_tables_above=shard_tables_above,
-            warm_start=_text(warm_start),
+            warm_start=path_text(warm_start),
         )
         super().__init__(options, evaluator, tensorboard_host)
         self._num_slots = whole_number("num_slots", num_slots)
@@ -211,25 +111,72 @@ class MirroredStrategyRunner(_Runner):
     def _session(self) -> SparkSession:
         return sessions.session(self._num_slots + (self._evaluator is not None))
 
-    def _plan(self) -> _run.Plan:
-        asked = f"num_slots={self._num_slots}"
+    def map(
+        self,
+        fn: Callable[..., Result],
+        trials: Iterable[Mapping[str, Any]],
+        slots_per_trial: int = 1,
+        **data: Any,
+    ) -> list[Result | TrainingError]:
+        """Run `fn(**trial, **data)` for each dict in `trials`, several at once, on all rows.
+
+        The results come in the order of `trials`, with a `TrainingError` for one that failed.
+        With `checkpoint_dir`, a trial that has finished before is not run again.
+
+        Args:
+            slots_per_trial: The slots that train each trial's model together.
+            data: The keywords of every trial. A DataFrame among them is converted once.
+        """
+        with self._trial_jobs(slots_per_trial) as jobs:
+            return _map.run_all(jobs, fn, trials, data)
+
+    @contextlib.contextmanager
+    def _trial_jobs(self, slots_per_trial: int) -> Iterator[TrialJobs]:
+        slots = whole_number("slots_per_trial", slots_per_trial)
+        if slots > self._num_slots:
+            raise ValueError(
+                f"slots_per_trial={slots} must not be above num_slots={self._num_slots}."
+            )
+        if self._evaluator is not None or self._options.checkpoint_every is not None:
+            raise ValueError(
+                "A trial takes no checkpoints, so it can have no evaluator and no "
+                "checkpoint_every. Use a runner without them."
+            )
+        whole, one = self._plan(), self._plan_for(slots, None)
+        tasks = len(one.topology.roles)
+        groups = (
+            self._num_slots // slots if self._local_mode else len(whole.topology.roles) // tasks
+        )
+        fewest = groups * tasks if whole.fewest_tasks is None else max(whole.fewest_tasks, tasks)
+        plan = dataclasses.replace(one, asked=whole.asked, fewest_tasks=fewest)
+        options = dataclasses.replace(self._options, checkpoint_dir=None)
+        with self._timed() as (cleanup, times):
+            preparation = Preparation(plan, options, self._custom_strategy, cleanup)
+            folder = self._options.checkpoint_dir
+            yield TrialJobs(preparation, groups, slots, times, folder, self._tensorboard_host)
+
+    def _plan(self) -> Plan:
+        return self._plan_for(self._num_slots, self._min_slots)
+
+    def _plan_for(self, num_slots: int, min_slots: int | None) -> Plan:
+        asked = f"num_slots={num_slots}"
         if self._local_mode:
             addresses = self._driver_gpus()
-            gpus = [self._num_slots if addresses else 0]
-            return _run.Plan(
+            gpus = [num_slots if addresses else 0]
+            return Plan(
                 self._topology([Role.WORKER], gpus, 0, self._resource), asked, None, addresses
             )
         spark = self._session()
         amount = _cluster.gpus_per_task(spark, self._use_gpu, self._resource)
-        gpus = _gpus.spread_slots(self._num_slots, amount) if amount else [0] * self._num_slots
+        gpus = _gpus.spread_slots(num_slots, amount) if amount else [0] * num_slots
         topology = self._topology([Role.WORKER] * len(gpus), gpus, amount, self._resource)
-        if self._min_slots is None:
-            return _run.Plan(topology, asked, spark)
+        if min_slots is None:
+            return Plan(topology, asked, spark)
         slots = itertools.accumulate(count or 1 for count in gpus)
-        spare = sum(count >= self._min_slots for count in slots) - 1
-        return _run.Plan(
+        spare = sum(count >= min_slots for count in slots) - 1
+        return Plan(
             dataclasses.replace(topology, shares=len(gpus)),
-            f"min_slots={self._min_slots}",
+            f"min_slots={min_slots}",
             spark,
             fewest_tasks=len(topology.roles) - spare,
         )
@@ -257,7 +204,7 @@ class MirroredStrategyRunner(_Runner):
         return found
 
 
-class ParameterServerRunner(_Runner):
+class ParameterServerRunner(Runner):
     """Trains asynchronously: `train_fn` runs on a chief, and each worker takes whole batches.
 
     Args:
@@ -288,9 +235,9 @@ class ParameterServerRunner(_Runner):
             startup_timeout=startup_timeout,
             stall_timeout=stall_timeout,
             max_restarts=max_restarts,
-            checkpoint_dir=_text(checkpoint_dir),
+            checkpoint_dir=path_text(checkpoint_dir),
             checkpoint_every=checkpoint_every,
-            tensorboard=_text(tensorboard),
+            tensorboard=path_text(tensorboard),
         )
         super().__init__(options, evaluator, tensorboard_host)
         self._workers = whole_number("num_workers", num_workers)
@@ -302,10 +249,10 @@ class ParameterServerRunner(_Runner):
     def _session(self) -> SparkSession:
         return sessions.session(1 + self._workers + self._servers + (self._evaluator is not None))
 
-    def _plan(self) -> _run.Plan:
+    def _plan(self) -> Plan:
         spark = self._session()
         amount = _cluster.gpus_per_task(spark, self._use_gpu, "gpu")
         roles = [Role.CHIEF, *[Role.WORKER] * self._workers, *[Role.PS] * self._servers]
         gpus = [int(amount > 0 and role == Role.WORKER) for role in roles]
         asked = f"num_workers={self._workers} with num_ps={self._servers} and a chief"
-        return _run.Plan(self._topology(roles, gpus, amount, "gpu"), asked, spark)
+        return Plan(self._topology(roles, gpus, amount, "gpu"), asked, spark)

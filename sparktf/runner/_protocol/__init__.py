@@ -1,6 +1,6 @@
 """Any process: what the driver, the tasks and their children tell each other."""
 
-from sparktf.runner._protocol._channel import Channel, Message, Server
+from sparktf.runner._protocol._channel import LABEL_MARK, Channel, Message, Server
 from sparktf.runner._protocol._job import ChildSetup, Job, Options, Topology, accepted_keywords
 from sparktf.runner._protocol._meeting import MeetingAddress, MeetingClient, MeetingFailed
 from sparktf.runner._protocol._outcomes import Failure, FailureKind, Outcome, first_cause
@@ -12,10 +12,23 @@ from sparktf.runner._protocol._spark_state import (
     restored_broadcast,
 )
 from sparktf.runner._protocol._stored_result import StoredResult
+from sparktf.runner._protocol._trials import (
+    TRIAL_ATTRIBUTES,
+    TRIAL_METHODS,
+    Ending,
+    Pruning,
+    TrialLink,
+    decode,
+    encode,
+)
 
 __all__ = [
+    "LABEL_MARK",
+    "TRIAL_ATTRIBUTES",
+    "TRIAL_METHODS",
     "Channel",
     "ChildSetup",
+    "Ending",
     "Failure",
     "FailureKind",
     "Job",
@@ -25,13 +38,17 @@ __all__ = [
     "Message",
     "Options",
     "Outcome",
+    "Pruning",
     "Server",
     "StoredResult",
     "Topology",
+    "TrialLink",
     "accepted_keywords",
     "accumulator_values",
     "add_to_accumulators",
     "capture_spark_state",
+    "decode",
+    "encode",
     "first_cause",
     "restore_spark_state",
     "restored_broadcast",

@@ -1,4 +1,4 @@
-"""Any process: signed JSON messages over TCP. Nothing that arrives here is unpickled."""
+"""Any process: signed JSON messages over TCP. Nothing is read before its signature is checked."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from typing import Any
 from sparktf._platform import addresses
 
 Message = dict[str, Any]
+#: Starts a line of a child's output that says whose lines follow, such as "trial 3".
+LABEL_MARK = "\x00sparktf-label "
 _HANDSHAKE_SECONDS = 10.0
 _MAX_BYTES = 8 << 20
 

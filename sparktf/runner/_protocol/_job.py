@@ -14,9 +14,11 @@ from sparktf._checkpoints import Entry
 from sparktf._context import Role, WorkerContext
 from sparktf._platform.hadoop import Settings
 from sparktf._platform.jobs import Shared
+from sparktf._tracking import Tracking
 from sparktf.io._reading import SpillSource, deal
 from sparktf.runner._protocol import _spark_state
 from sparktf.runner._protocol._meeting import MeetingAddress
+from sparktf.runner._protocol._trials import TrialLink
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,14 @@ class Job:
     echo: bool = False  # repeat output in the executor's own log
     attempt: int = 0
     meeting: MeetingAddress | None = None  # None in a barrier stage
+    tracking: Tracking = field(default_factory=Tracking)
+    in_notebook: bool = False
+    launched: float = 0.0  # the driver's time at the start of this attempt
+    trials: TrialLink | None = None
+
+    def secrets(self) -> list[str]:
+        """What is kept out of logs and errors, besides the values of `env=`."""
+        return [*self.hadoop.secrets(), *self.tracking.secrets()]
 
 
 def accepted_keywords(function: Callable[..., Any], names: Iterable[str]) -> list[str]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -40,6 +40,11 @@ class Failure:
     def __post_init__(self) -> None:
         object.__setattr__(self, "kind", FailureKind(self.kind))  # JSON brings it as text
 
+    def redacted(self, redact: Callable[[str], str]) -> Failure:
+        frames = [(*frame[:3], redact(frame[3])) for frame in self.frames]
+        message, traceback = redact(self.message), redact(self.traceback)
+        return replace(self, message=message, traceback=traceback, frames=frames)
+
 
 @dataclass
 class Outcome:
@@ -50,6 +55,8 @@ class Outcome:
     heard: bool = True  # whether its output reached the driver
     evaluations: list[bytes] = field(default_factory=list)
     result: bytes = b""
+    times: dict[str, float] = field(default_factory=dict)  # as the child's stopwatch gives them
+    losses: list[tuple[int, dict[str, float]]] = field(default_factory=list)  # of each epoch
 
 
 def first_cause(failures: Iterable[Failure | None]) -> Failure | None:

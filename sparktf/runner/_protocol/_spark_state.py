@@ -56,7 +56,11 @@ def restored_broadcast(index: int) -> Any:
 
 
 def accumulator_values() -> bytes:
-    return pickle.dumps({key: a._value for key, a in accumulators._accumulatorRegistry.items()})
+    """What was added to each since the last call."""
+    added = {}
+    for key, one in accumulators._accumulatorRegistry.items():
+        added[key], one._value = one._value, one.accum_param.zero(one._value)
+    return pickle.dumps(added)
 
 
 def add_to_accumulators(targets: Sequence[Any], data: bytes) -> None:

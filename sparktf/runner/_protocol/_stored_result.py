@@ -22,7 +22,10 @@ class StoredResult:
 
     @classmethod
     def of(cls, path: Path, folder: str) -> StoredResult:
-        url = f"{folder}/{uuid.uuid4().hex}"
+        return cls.at(path, f"{folder}/{uuid.uuid4().hex}")
+
+    @classmethod
+    def at(cls, path: Path, url: str) -> StoredResult:
         storage.upload(path, url)
         with path.open("rb") as file:
             return cls(url, _copy(file, None))

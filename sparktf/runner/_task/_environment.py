@@ -60,10 +60,7 @@ def with_memory_hint(failure: Failure) -> str:
     )
 
 
-def for_child(
-    job: Job, own: Mapping[str, str], tf_config: str, gpus: Sequence[str], threads: int
-) -> dict[str, str]:
-    """Our defaults, under the executor's variables, the driver's, and `env=`, in that order."""
+def child_defaults(threads: int) -> dict[str, str]:
     defaults = {
         **dict.fromkeys(_THREADS, str(threads)),
         "TF_ENABLE_ONEDNN_OPTS": "1",
@@ -77,14 +74,25 @@ def for_child(
         # Ranks must agree on the order of a set of strings, or they build different models.
         "PYTHONHASHSEED": "0",
     }
-    if (
-        Role.PS in job.topology.roles
-    ):  # an op there may block a thread while it calls another process
+    if memory_limit() is not None:  # glibc reserves 64 MiB of address space for each arena
+        defaults["MALLOC_ARENA_MAX"] = "2"
+    return defaults
+
+
+def without_sparks(own: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in own.items() if name != "OMP_NUM_THREADS"}
+
+
+def for_child(
+    job: Job, own: Mapping[str, str], tf_config: str, gpus: Sequence[str], threads: int
+) -> dict[str, str]:
+    """Our defaults, under the executor's variables, the driver's, and `env=`, in that order."""
+    defaults = child_defaults(threads)
+    # An op on a parameter server may block a thread while it calls another process.
+    if Role.PS in job.topology.roles:
         defaults["TF_NUM_INTEROP_THREADS"] = str(max(threads, 8))
     if job.topology.share_gpu:
         defaults["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
-    if memory_limit() is not None:  # glibc reserves 64 MiB of address space for each arena
-        defaults["MALLOC_ARENA_MAX"] = "2"
-    inherited = {name: value for name, value in own.items() if name != "OMP_NUM_THREADS"}  # Spark's
     fixed = {"TF_CONFIG": tf_config, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
-    return {**defaults, **inherited, **job.inherited_env, **job.options.env, **fixed}
+    drivers = {**job.inherited_env, **job.tracking.variables}
+    return {**defaults, **without_sparks(own), **drivers, **job.options.env, **fixed}

@@ -9,7 +9,6 @@ import hmac
 import json
 import os
 import pickle
-import signal
 import socket
 import sys
 import tempfile
@@ -37,7 +36,7 @@ from sparktf.runner._protocol import (
 )
 from sparktf.runner._task import _environment, _gpus, _rows
 from sparktf.runner._task._output import Forwarder
-from sparktf.runner._task._process import Child
+from sparktf.runner._task._process import Child, cause_of_death
 from sparktf.runner._task._stalls import Status, spins
 from sparktf.runner._task._status_link import StatusClient, StatusServer
 
@@ -57,7 +56,7 @@ class TaskPlace:
 def run_task(job: Job, place: TaskPlace, batches: Iterable[pa.RecordBatch]) -> Outcome:
     outcome = Outcome(place.rank, place.host)
     role = job.topology.roles[place.rank]
-    hello = {"rank": place.rank, "host": place.host, "role": role}
+    hello = {"rank": place.rank, "host": place.host, "role": role, "tasks": len(job.topology.roles)}
     output = Forwarder(job, hello)
     with contextlib.ExitStack() as held:
         held.callback(output.close)
@@ -207,7 +206,7 @@ class _Task:
             now = time.monotonic()
             self._sample(now)
             if code is not None and not settled and not self._status.has_ended:
-                self._fail(Failure(FailureKind.KILLED, self._place.rank, _death(code)))
+                self._fail(Failure(FailureKind.KILLED, self._place.rank, cause_of_death(code)))
             timeout = self._job.options.startup_timeout
             if self._status.phase == Phase.STARTING and now - began > timeout:
                 problem = (
@@ -252,16 +251,10 @@ class _Task:
         self._cpu, self._sampled = cpu or 0.0, now
 
     def _fail(self, failure: Failure) -> None:
-        redact = self._output.redact
         kind = FailureKind.EVALUATOR if self._status.role == Role.EVALUATOR else failure.kind
         self._status = replace(self._status, phase=Phase.FAILED)
-        self._failure = self._failure or replace(
-            failure,
-            kind=kind,
-            message=redact(_environment.with_memory_hint(failure)),
-            traceback=redact(failure.traceback),
-            frames=self._redacted(failure.frames),
-        )
+        hinted = replace(failure, kind=kind, message=_environment.with_memory_hint(failure))
+        self._failure = self._failure or hinted.redacted(self._output.redact)
         self._output.post({"failed": kind, "message": self._failure.message})
 
     def _note(self, message: Message) -> None:
@@ -270,6 +263,8 @@ class _Task:
             self._fail(Failure(rank=self._place.rank, **message["failure"]))
         elif "progress" in message:
             self._output.post(message)
+            if message["epoch_ended"] and self._job.in_notebook and self._job.trials is None:
+                self._outcome.losses.append((message["epoch"], message["losses"]))
         elif "evaluation" in message:
             self._outcome.evaluations.append(base64.b64decode(message["evaluation"]))
             self._output.post({"evaluated": message["summary"]})
@@ -278,20 +273,10 @@ class _Task:
         elif not self._status.has_ended:
             if message["position"] != self._position:
                 self._position, self._moved = message["position"], self._heard
-            status = message["status"]
+            status, self._outcome.times = message["status"], message["times"]
             self._status = replace(
                 self._status, **{**status, "frames": self._redacted(status["frames"])}
             )
 
     def _redacted(self, frames: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
         return [(*frame[:3], self._output.redact(frame[3])) for frame in frames]
-
-
-def _death(code: int) -> str:
-    if code >= 0:
-        return f"exited with status {code} before train_fn returned."
-    hint = ""
-    if -code == signal.SIGKILL:
-        hint = "\nThat is often a lack of memory: raise spark.executor.memoryOverhead."
-    names = {number.value: number.name for number in signal.Signals}
-    return f"was killed by {names.get(-code, f'signal {-code}')}.{hint}"

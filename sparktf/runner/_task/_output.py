@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import itertools
 import queue
 import re
 import sys
@@ -12,16 +13,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 
-from sparktf.runner._protocol import Channel, Job, Message
+from sparktf._platform.quiet import is_noise
+from sparktf.runner._protocol import LABEL_MARK, Channel, Job, Message
 
 _ANSI = re.compile(r"\x1b\[[0-9;]*m")
-_NOISE = re.compile(
-    r"[IW]\d{4} [\d:.]+ +\d+ \S+:\d+\]|[\d-]{10} [\d:.]+: [IW] |INFO:tensorflow:"
-    r"|WARNING: All log messages before absl|To enable the following instructions"
-    r"|=== Source Location Trace|external/xla/\S+:\d+$"
-    r"|(E\d{4} |[\d-]{10} [\d:.]+: E ).*(cuInit|Unable to register cu\w+ factory"
-    r"|Releasing a multi-device component handle)"
-)
 _LONGEST_LINE = 1 << 16
 
 
@@ -68,10 +63,11 @@ class Forwarder:
         env = job.options.env
         self.tail: deque[str] = deque(maxlen=50)
         self.heard = False
-        self.redact = redactor(env, job.hadoop.secrets())
+        self.redact = redactor(env, job.secrets())
         self._hello, self._echo = hello, job.echo
         self._quiet = "TF_CPP_MIN_LOG_LEVEL" not in env
         self._streams = {"stdout": Lines(), "stderr": Lines()}
+        self._labels: dict[str, str] = {}  # by stream
         self._bar_sent = 0.0
         self._queue: queue.Queue[Message | None] = queue.Queue(10_000)
         self._thread = threading.Thread(
@@ -81,16 +77,25 @@ class Forwarder:
 
     def feed(self, stream: str, data: bytes) -> None:
         splitter = self._streams[stream]
-        lines = [self.redact(line) for line in splitter.feed(data)]
-        if self._echo and lines:
-            print("\n".join(lines), file=sys.stderr, flush=True)
-        lines = [line for line in lines if line and not (self._quiet and _NOISE.match(line))]
-        self.tail.extend(lines)
-        if lines:
-            self.post({"stream": stream, "lines": lines})
-        elif splitter.bar and time.monotonic() - self._bar_sent > 0.2:
+        lines = splitter.feed(data)
+        for is_label, run in itertools.groupby(lines, lambda line: line.startswith(LABEL_MARK)):
+            if not is_label:
+                self._forward(stream, list(map(self.redact, run)))
+            elif (label := [*run][-1].removeprefix(LABEL_MARK)) != self._labels.get(stream):
+                if label not in self._labels.values():
+                    self.tail.clear()
+                self._labels[stream] = label
+        if splitter.bar and not self._labels and time.monotonic() - self._bar_sent > 0.2:
             self._bar_sent = time.monotonic()
             self.post({"bar": self.redact(splitter.bar)})
+
+    def _forward(self, stream: str, lines: list[str]) -> None:
+        if self._echo:
+            print("\n".join(lines), file=sys.stderr, flush=True)
+        lines = [line for line in lines if line and not (self._quiet and is_noise(line))]
+        self.tail.extend(lines)
+        if lines:
+            self.post({"stream": stream, "lines": lines, "label": self._labels.get(stream)})
 
     def post(self, message: Message | None) -> None:
         with contextlib.suppress(queue.Full):

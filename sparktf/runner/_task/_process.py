@@ -29,7 +29,7 @@ rm -rf -- "$1" 2>/dev/null || { sleep 1; rm -rf -- "$1"; }
 _START = (
     "import gc, json, os, sys; gc.disable();"  # until `main` has imported TensorFlow
     "sys.path[:] = json.loads(os.environ.pop('SPARKTF_PATH'));"
-    "from sparktf.runner._child import main; main()"
+    "from {} import main; main()"
 )
 
 
@@ -54,10 +54,22 @@ class Child:
         return self
 
     def start(
-        self, env: Mapping[str, str], path: Sequence[str], descriptors: Sequence[int]
+        self,
+        env: Mapping[str, str],
+        path: Sequence[str],
+        descriptors: Sequence[int],
+        package: str = "sparktf.runner._child",
     ) -> None:
+        """It calls the `main` of `package`, with the scratch folder and a socket as arguments."""
         self._process = process = subprocess.Popen(
-            [sys.executable, "-u", "-c", _START, self.scratch, str(self._theirs.fileno())],
+            [
+                sys.executable,
+                "-u",
+                "-c",
+                _START.format(package),
+                self.scratch,
+                str(self._theirs.fileno()),
+            ],
             env={**env, "SPARKTF_PATH": json.dumps(list(path))},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -134,3 +146,13 @@ class Child:
         if self._process:
             with self._process:  # closes its pipes and collects its exit status
                 pass
+
+
+def cause_of_death(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code} before train_fn returned."
+    hint = ""
+    if -code == signal.SIGKILL:
+        hint = "\nThat is often a lack of memory: raise spark.executor.memoryOverhead."
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}.{hint}"

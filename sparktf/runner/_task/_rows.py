@@ -10,9 +10,9 @@ from typing import IO
 import pyarrow as pa
 
 from sparktf._context import Role
-from sparktf._platform import arrow, messages
-from sparktf.io._reading import SpillBlock, SpillSource
-from sparktf.io._schema import merge_facts, observe_values
+from sparktf._platform import messages
+from sparktf.io._reading import SpillSource
+from sparktf.io._schema import merge_facts
 from sparktf.runner._protocol import Topology
 
 
@@ -21,16 +21,9 @@ def receive(
 ) -> None:
     """Write this task's blocks to `spill`, and note in `sources` where they are."""
     for labels, data in messages.joined(batches) if sources else ():
-        source, table = sources[labels["frame"]], arrow.deserialize(data)
-        for name, column in zip(source.schema.names, table.columns, strict=True):
-            merge_facts(source.profile, observe_values(column, (name,)))
-        block = SpillBlock(labels["share"], labels["message"], len(table), len(data), spill.tell())
-        source.blocks.append(block)
-        spill.write(data)
-    spill.flush()
+        sources[labels["frame"]].append(spill, labels["share"], labels["message"], data)
     for source in sources:
         source.blocks.sort()  # a shuffle delivers them in any order
-        source.descriptor = spill.fileno()
 
 
 def summary(sources: Iterable[SpillSource], held: range) -> str:

@@ -15,10 +15,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from sparktf._compat import check_library, flavour_name
-from sparktf._platform import devices, storage
+from sparktf._compat import check_library, flavour_name, without_progress
+from sparktf._platform import devices, quiet, storage
 from sparktf.errors import DataError, SparkTFError
 from sparktf.scoring._driver import _loading
+from sparktf.scoring._driver._mapped_function import op_types
 from sparktf.scoring._serving import (
     OWN_ENDPOINT,
     Servable,
@@ -35,6 +36,7 @@ _tracing = threading.RLock()  # two threads may score with one model
 
 
 @devices.sparing_gpu_memory()
+@quiet.leaving_logging_unconfigured()
 def to_servable(
     model: Any,
     signature: str | None = None,
@@ -158,16 +160,10 @@ def _export(flavour: str, model: Any, candidates: Iterable[Any]) -> Servable:
         found = ", ".join(map(str, describe_inputs(getattr(specs, "specs", specs))))
         reason = next((line for line in str(cause).splitlines()[::-1] if "\x1b[1m" in line), cause)
         raise DataError(f"The model cannot be called on {found}: {str(reason)[:600]}") from cause
-    graph = function.get_concrete_function().graph.as_graph_def()
-    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
-    if any("PyFunc" in node.op for node in nodes):
-        raise SparkTFError(
-            "The model calls back into Python (tf.py_function or tf.numpy_function), so it cannot "
-            "be sent to executors. Write that step with TensorFlow's operations, or in Spark."
-        )
+    require_no_python(function.get_concrete_function(), "The model")
     keras = importlib.import_module(flavour)
     # Saving traces the function once more.
-    with tempfile.TemporaryDirectory() as folder, _quietly(keras), _without_cudnn(model):
+    with tempfile.TemporaryDirectory() as folder, without_progress(keras), _without_cudnn(model):
         archive = keras.export.ExportArchive()
         if model.built:
             archive.track(model)
@@ -175,6 +171,14 @@ def _export(flavour: str, model: Any, candidates: Iterable[Any]) -> Servable:
         archive.write_out(folder)
         packed = zip_files(folder, storage.list_files(folder))
     return describe_archive(packed, OWN_ENDPOINT)
+
+
+def require_no_python(traced: Any, subject: str) -> None:
+    if any("PyFunc" in kind for kind in op_types(traced)):
+        raise SparkTFError(
+            f"{subject} calls back into Python (tf.py_function or tf.numpy_function), so it cannot "
+            "be sent to executors. Write that step with TensorFlow's operations, or in Spark."
+        )
 
 
 @contextlib.contextmanager
@@ -195,18 +199,6 @@ def _without_cudnn(model: Any) -> Iterator[None]:
                 layer.use_cudnn = before
 
 
-@contextlib.contextmanager
-def _quietly(keras: Any) -> Iterator[None]:
-    """Keras's switch is per thread. `sys.stdout` is not, so redirecting it loses others' output."""
-    was_on = keras.utils.is_interactive_logging_enabled()
-    keras.utils.disable_interactive_logging()
-    try:
-        yield
-    finally:
-        if was_on:
-            keras.utils.enable_interactive_logging()
-
-
 def _trace(model: Any, specs: Any) -> Any:
     listed = specs if isinstance(specs, _Listed) else None
     if listed is not None:
@@ -223,12 +215,12 @@ def _trace(model: Any, specs: Any) -> Any:
         outputs = outputs_by_name(result)
         return outputs.get("", outputs)
 
-    function = tf.function(serve, input_signature=[_with_plain_names(specs)])
+    function = tf.function(serve, input_signature=[with_plain_names(specs)])
     function.get_concrete_function()
     return function
 
 
-def _with_plain_names(specs: Any) -> Any:
+def with_plain_names(specs: Any) -> Any:
     """A SavedModel refuses names that two inputs share, or that hold odd characters."""
     if isinstance(specs, tf.TensorSpec):
         return specs

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 
-from sparktf._platform import arrow, dataframes, jobs, shipping
+from sparktf._platform import arrow, dataframes, jobs, quiet, shipping
+from sparktf.errors import DataError
 from sparktf.io._schema import require_supported
 from sparktf.scoring._serving import Selection, Servable
 
@@ -18,11 +20,47 @@ _SAMPLE_ROWS = 32
 
 
 def servable_for(df: DataFrame, model: Any, inputs: Selection, **loading: Any) -> Servable:
+    quiet.import_tensorflow()
     from sparktf.scoring._driver import _export, _undeclared
 
     schema, sample = functools.partial(schema_of, df), functools.partial(sample_of, df)
     from_columns = functools.partial(_undeclared.specs, schema, sample, df.columns, inputs)
     return _export.to_servable(model, from_columns=from_columns, **loading)
+
+
+def preprocessed_servables(
+    df: DataFrame,
+    model: Any,
+    fn: Callable[..., Any],
+    inputs: Selection,
+    may_read: bool,
+    **loading: Any,
+) -> tuple[Servable, Servable, Selection]:
+    """The model, the function that feeds it, and the columns that this function uses."""
+    quiet.import_tensorflow()
+    from sparktf.scoring._driver import _preprocess, _undeclared
+
+    def sample(names: Sequence[str]) -> list[pa.Array]:
+        has_lengths = any(map(pa.types.is_nested, map(arrow.plain_type, schema(names).types)))
+        return sample_of(df, names) if may_read and has_lengths else []
+
+    schema, usable = functools.partial(schema_of, df), _with_tensors(df)
+    choices = [inputs] if inputs is not None else [usable, *usable * (len(usable) == 1)]
+    specs = [s for c in choices for s in _undeclared.specs(schema, sample, df.columns, c, None)]
+    distinct = {repr(one): one for one in specs}.values()
+    servable, first, used = _preprocess.with_preprocessing(fn, distinct, model, **loading)
+    if not isinstance(used, Mapping):
+        return servable, first, choices[-1]
+    return servable, first, {n: inputs[n] if isinstance(inputs, Mapping) else n for n in used}
+
+
+def _with_tensors(df: DataFrame) -> list[str]:
+    found = []
+    for field in df.schema:
+        with contextlib.suppress(DataError):
+            require_supported(T.StructType([field]))
+            found.append(field.name)
+    return found
 
 
 def schema_of(df: DataFrame, names: Sequence[str]) -> pa.Schema:

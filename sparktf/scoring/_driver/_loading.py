@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sparktf._platform import paths, storage
+from sparktf._tracking import downloaded_model, is_mlflow_uri
 from sparktf.errors import SparkTFError
 from sparktf.scoring._serving import zip_files
 
@@ -24,7 +25,13 @@ _UNSAFE = (
 
 def load(url: storage.PathLike, custom_objects: Mapping[str, Any] | None, safe_mode: bool) -> Any:
     """A Keras model, or the zip of a SavedModel."""
-    url = paths.to_model(url)
+    if is_mlflow_uri(url):
+        with downloaded_model(str(url)) as path:
+            return _load(storage.absolute(path), custom_objects, safe_mode)
+    return _load(paths.to_model(url), custom_objects, safe_mode)
+
+
+def _load(url: str, custom_objects: Mapping[str, Any] | None, safe_mode: bool) -> Any:
     files = storage.list_files(url)
     if not files:
         raise FileNotFoundError(f"There is no model at {url}. Give {_KINDS}.")

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from sparktf._platform import devices, storage
+from sparktf.scoring._serving import Servable, has_guessed_types
 
 MAX_MODELS = 4
 MAX_BYTES = 2 << 30
@@ -28,3 +31,17 @@ def endpoint(digest: str, name: str, archive: Callable[[], bytes | memoryview]) 
         _models[key] = Endpoint(data, name, storage.local_folder()), len(data)
     _models.move_to_end(key)
     return _models[key][0]
+
+
+def load_group_model(data: bytes) -> Servable:
+    """One of `fit_by_group`'s. A `Predictor` then finds it here."""
+    guessed = has_guessed_types(data)
+    device = devices.of_task()
+    import tensorflow as tf
+
+    from sparktf.scoring._serving import OWN_ENDPOINT, describe_endpoint
+
+    with tf.device(device):
+        loaded = endpoint(hashlib.sha256(data).hexdigest(), OWN_ENDPOINT, lambda: data)
+        found = describe_endpoint(loaded, data)
+    return replace(found, inputs=tuple(replace(one, guessed=guessed) for one in found.inputs))

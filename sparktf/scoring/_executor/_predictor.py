@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 import hashlib
+import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,6 +22,7 @@ from sparktf.errors import DataError
 from sparktf.io._schema import Leaf, tensor_to_arrow
 from sparktf.scoring._executor import _cache
 from sparktf.scoring._executor._bad_rows import BadRows, Batch, ModelDataError
+from sparktf.scoring._executor._null_rows import NullRows, Tally
 from sparktf.scoring._serving import Feed, Servable, input_components, leaf_of, variable_shapes
 
 _BATCH_ROWS = 1024
@@ -27,7 +30,15 @@ _BATCH_BYTES = 16 << 20
 
 
 class Predictor:
-    """Holds the model's bytes as they were when it was made, whatever becomes of the file."""
+    """Holds the model's bytes as they were when it was made, whatever becomes of the file.
+
+    With `preprocess`, columns feed that function, and `model.inputs` are its inputs.
+    """
+
+    # One that release 0.1.0 pickled has none of these.
+    _first: tuple[str, jobs.Shared] | None = None  # the digest and the bytes of `preprocess`
+    _null_rows: NullRows | None = None
+    _most_rows = _BATCH_ROWS
 
     def __init__(
         self,
@@ -36,14 +47,35 @@ class Predictor:
         batch_size: int | None,
         fill: Mapping[str, Any] | None = None,
         on_error: str = "raise",
+        preprocess: Servable | None = None,
     ) -> None:
         self._bad_rows = BadRows(spark, on_error, model.result_type)
         self._batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
         self._fill = dict(fill or {})
-        self.model = replace(model, archive=b"")
-        self._digest = hashlib.sha256(model.archive).hexdigest()
+        self._null_rows, self._takes = NullRows(spark), model.inputs
+        self.model = replace(model, archive=b"", inputs=(preprocess or model).inputs)
         shipping.prepare(spark)
-        self._archive = jobs.Shared(spark, model.archive)
+        self._digest, self._archive = _shared(spark, model)
+        if preprocess is not None:
+            self._first, self._most_rows = _shared(spark, preprocess), _rows_that_fit(model)
+
+    def with_model(self, model: Servable, where: str) -> Predictor:
+        """On an executor, for one group's model."""
+        if model.inputs != self._takes or model.outputs != self.model.outputs:
+            raise DataError(
+                f"The model for {where} has other inputs or outputs than another group's: "
+                f"{_signature(model.inputs, model)}, and {_signature(self._takes, self.model)}.\n"
+                "Give all models the same, or score each kind by itself."
+            )
+        other = copy.copy(self)
+        other._digest, other._archive = _shared(None, model)
+        return other
+
+    def without_model(self, rows: int, key: Sequence[str]) -> pa.Array:
+        assert self._null_rows is not None
+        unknown = Counter({" and ".join(map(repr, key)): rows})
+        self._null_rows.count(Tally(rows, rows, unknown_keys=unknown))
+        return pa.nulls(rows, self.model.result_type)
 
     def filling(self, fill: Mapping[str, Any]) -> Predictor:
         other = copy.copy(self)
@@ -52,6 +84,8 @@ class Predictor:
 
     def __call__(self, feeds: Sequence[Feed], batch: Batch, strict: bool) -> pa.Array:
         names, columns = batch.names, list(map(arrow.plain, batch.columns))
+        if self._null_rows is not None:
+            self._null_rows.count(self.tally(feeds, names, columns))
         # pandas gives a column of nulls alone any type.
         lack_a_type = not strict and any(c.null_count or "null" in str(c.type) for c in columns)
         if lack_a_type and self.with_nulls(feeds, names, columns).all():
@@ -91,12 +125,28 @@ class Predictor:
     def with_nulls(
         self, feeds: Sequence[Feed], names: Sequence[str], columns: Sequence[pa.Array]
     ) -> NDArray[np.bool_]:
-        skipped = np.zeros(len(columns[0]), bool)
+        found = self._nulls_by_column(feeds, names, columns).values()
+        return functools.reduce(np.logical_or, found, np.zeros(len(columns[0]), bool))
+
+    def _nulls_by_column(
+        self, feeds: Sequence[Feed], names: Sequence[str], columns: Sequence[pa.Array]
+    ) -> dict[str, NDArray[np.bool_]]:
+        found: dict[str, NDArray[np.bool_]] = {}
         for feed in feeds:
             for at in feed.columns:
-                if self._fill.get(names[at]) is None:
-                    skipped |= arrow.rows_with_nulls(_used(columns[at], feed.fields))
-        return skipped
+                column, name = _used(columns[at], feed.fields), names[at]
+                may_have = column.null_count or pa.types.is_nested(arrow.plain_type(column.type))
+                if may_have and self._fill.get(name) is None:
+                    found[name] = arrow.rows_with_nulls(column) | found.get(name, False)
+        return found
+
+    def tally(
+        self, feeds: Sequence[Feed], names: Sequence[str], columns: Sequence[pa.Array]
+    ) -> Tally:
+        found = self._nulls_by_column(feeds, names, columns)
+        counts = +Counter({name: int(rows.sum()) for name, rows in found.items()})
+        nulls = int(self.with_nulls(feeds, names, columns).sum()) if counts else 0
+        return Tally(len(columns[0]), nulls, counts)
 
     def components(
         self, feed: Feed, leaves: Sequence[Leaf], columns: Sequence[pa.Array]
@@ -124,21 +174,27 @@ class Predictor:
         device = devices.of_task()
         import tensorflow as tf
 
+        from sparktf.scoring._serving import OWN_ENDPOINT
+
         rows, fixed = len(columns[0]), self.model.fixed_batch
         fitting = _BATCH_BYTES * rows // max(sum(column.nbytes for column in columns), 1)
-        size = fixed or self._batch_size or min(max(fitting, 1), _BATCH_ROWS)
+        size = fixed or self._batch_size or min(max(fitting, 1), self._most_rows)
         if fixed and rows % fixed:
             padded = np.minimum(np.arange(rows + -rows % fixed), rows - 1)
             columns = [column.take(padded) for column in columns]
         parts = [self.components(*pair, columns) for pair in zip(feeds, leaves, strict=True)]
         with tf.device(device):
             endpoint = _cache.endpoint(self._digest, self.model.endpoint, self._archive.get)
+            first = self._first and _cache.endpoint(
+                self._first[0], OWN_ENDPOINT, self._first[1].get
+            )
             for start in range(0, rows, size):
                 stop = min(start + size, len(columns[0]))
                 tensors = [
                     _tensor(part, spec, start, stop)
-                    for part, spec in zip(parts, endpoint.specs, strict=True)
+                    for part, spec in zip(parts, (first or endpoint).specs, strict=True)
                 ]
+                tensors = list(first(tensors).values()) if first else tensors
                 yield self._to_arrow(endpoint(tensors), stop - start).slice(0, rows - start)
 
     def _to_arrow(self, outputs: Mapping[str, Any], rows: int) -> pa.Array:
@@ -162,6 +218,21 @@ class Predictor:
         if not self.model.is_named:
             return arrays[0]
         return pa.StructArray.from_arrays(arrays, [name for name, _ in self.model.outputs])
+
+
+def _shared(spark: SparkSession | None, model: Servable) -> tuple[str, jobs.Shared]:
+    return hashlib.sha256(model.archive).hexdigest(), jobs.Shared(spark, model.archive)
+
+
+def _rows_that_fit(model: Servable) -> int:
+    """A decoded image is far larger than its column. An open size counts as 224."""
+    shapes = [(224, 224, 3) if given.dims is None else given.dims for given in model.inputs]
+    size = sum(4 * math.prod(n or 224 for n in shape) for shape in shapes)
+    return min(max(_BATCH_BYTES // size, 1), _BATCH_ROWS)
+
+
+def _signature(inputs: Sequence[object], model: Servable) -> str:
+    return f"{', '.join(map(str, inputs))} to {model.result_type}"
 
 
 def _used(column: pa.Array, fields: Sequence[str]) -> pa.Array:

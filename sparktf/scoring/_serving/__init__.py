@@ -9,6 +9,7 @@ if TYPE_CHECKING:
         OWN_ENDPOINT,
         Endpoint,
         describe_archive,
+        describe_endpoint,
         describe_inputs,
         outputs_by_name,
     )
@@ -22,12 +23,15 @@ if TYPE_CHECKING:
         leaf_of,
         variable_shapes,
     )
-    from sparktf.scoring._serving._servable import Servable, zip_files
+    from sparktf.scoring._serving._group_model import has_guessed_types, to_group_model
+    from sparktf.scoring._serving._servable import ModelInput, Servable, zip_files
 else:  # only some of them may import TensorFlow
     __getattr__, __dir__, _ = lazy_loader.attach(
         __name__,
         submod_attrs={
+            "_group_model": ["has_guessed_types", "to_group_model"],
             "_endpoint": [
+                "describe_endpoint",
                 "Endpoint",
                 "OWN_ENDPOINT",
                 "describe_archive",
@@ -44,7 +48,7 @@ else:  # only some of them may import TensorFlow
                 "leaf_of",
                 "variable_shapes",
             ],
-            "_servable": ["Servable", "zip_files"],
+            "_servable": ["ModelInput", "Servable", "zip_files"],
         },
     )
 
@@ -52,16 +56,20 @@ __all__ = [
     "OWN_ENDPOINT",
     "Endpoint",
     "Feed",
+    "ModelInput",
     "Selection",
     "Servable",
     "column_names",
     "describe_archive",
+    "describe_endpoint",
     "describe_inputs",
     "feeds_by_name",
     "feeds_by_position",
+    "has_guessed_types",
     "input_components",
     "leaf_of",
     "outputs_by_name",
+    "to_group_model",
     "variable_shapes",
     "zip_files",
 ]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 import pyarrow as pa
@@ -26,7 +28,7 @@ class Endpoint:
         self._folder = tempfile.TemporaryDirectory(prefix="sparktf-model-", dir=scratch)
         try:
             _servable.unzip_files(archive, self._folder.name)
-            self._loaded = tf.saved_model.load(self._folder.name)
+            self._loaded = _load(self._folder.name)
         finally:
             if not tf.io.gfile.glob(f"{self._folder.name}/assets/*"):  # a call may read those
                 self._folder.cleanup()
@@ -107,8 +109,22 @@ class Endpoint:
         return {n: tf.TensorSpec([None] * found[n].shape.rank, found[n].dtype) for n in unknown}
 
 
+def _load(folder: str) -> Any:
+    """Tokenizers use ops that TensorFlow knows only once TensorFlow Text is imported."""
+    try:
+        return tf.saved_model.load(folder)
+    except (OSError, RuntimeError, tf.errors.NotFoundError) as error:
+        if "Op type not registered" not in str(error) or not find_spec("tensorflow_text"):
+            raise
+    importlib.import_module("tensorflow_text")
+    return tf.saved_model.load(folder)
+
+
 def describe_archive(archive: bytes, name: str | None) -> Servable:
-    endpoint = Endpoint(archive, name)
+    return describe_endpoint(Endpoint(archive, name), archive)
+
+
+def describe_endpoint(endpoint: Endpoint, archive: bytes) -> Servable:
     sizes = [spec.shape[0] for spec in endpoint.specs if spec.shape.rank]
     inputs, outputs = tuple(endpoint.inputs()), tuple(endpoint.outputs())
     if not inputs or not outputs:

@@ -1,0 +1,112 @@
+"""Driver: `fit_by_group`."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+import os
+import secrets
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from sparktf._groups._task import GroupJob, fit_groups
+from sparktf._platform import dataframes, folders, hadoop, jobs, keys, quiet, sessions, shipping
+from sparktf._tracking import driver_tracking
+from sparktf.errors import DataError, TrainingError
+from sparktf.io._reading import SpillSource
+from sparktf.io._schema import require_columns
+from sparktf.runner._driver import Payload, check_call
+from sparktf.runner._task import driver_variables
+
+_ADDED = {
+    "model": T.BinaryType(),
+    "metrics": T.MapType(T.StringType(), T.DoubleType()),
+    "error": T.StringType(),
+}
+_GROUPS_A_TASK = 250  # each task starts TensorFlow, and a lost one trains all its groups again
+# Parquet's writer looks at its sizes only every 100 rows, and its readers hold a row group whole.
+_SMALL_ROW_GROUPS = {"parquet.block.size": 8 << 20, "parquet.page.size.row.check.min": 1}
+
+
+def fit_by_group(df: DataFrame, key: str | Sequence[str], fn: Callable[[Any], Any]) -> DataFrame:
+    """Train one model for each value of `key`, now, and return a DataFrame of the models.
+
+    It has the key's columns, `model` for `score(df, models, by=key)`, the last epoch's `metrics`
+    as a map, and `error`. A group that fails has only the last, and the others go on.
+
+    Args:
+        key: A column's name, or a list of names.
+        fn: `fn(rows)` returns a Keras model. `rows` has `dataset()` and `len()` as a converter
+            does, and the group's `key`.
+    """
+    dataframes.require_dataframe("df", df)
+    check_call("fit_by_group", fn, None)
+    names, spark = keys.names("key", key), df.sparkSession
+    if df.isStreaming:
+        raise DataError("A streaming DataFrame has no end, so its groups cannot be trained.")
+    require_columns(names, df.columns)
+    keys.require_exact(df.schema, names)
+    if taken := [name for name in names if name.lower() in _ADDED]:
+        raise DataError(f"The result has a column {taken[0]!r} of its own. Rename that key.")
+    source, payload = SpillSource.like(df), Payload({"train": fn})
+    positions = [df.columns.index(name) for name in names]
+    rows, columns = dataframes.by_position(df), [f"c{at}" for at in positions]
+    count = rows.select(*columns).distinct().count()
+    if not count:
+        raise DataError("The DataFrame is empty. Check the filters and joins that made it.")
+    tasks = min(count, max(jobs.parallelism(spark), math.ceil(count / _GROUPS_A_TASK)))
+    rows = rows.withColumn("place", F.monotonically_increasing_id())
+    rows = rows.repartitionByRange(tasks, *columns).sortWithinPartitions(*columns, "place")
+    shipping.prepare(spark)
+    job = GroupJob(
+        source,
+        positions,
+        function=jobs.Shared(spark, payload.parts["train"]),
+        modules=jobs.Shared(spark, shipping.user_modules()),
+        broadcasts=payload.broadcasts,
+        accumulators=payload.accumulators,
+        inherited_env=driver_variables(),
+        driver_path=[*map(os.path.abspath, sys.path)] if sessions.on_one_host(spark) else [],
+        hadoop=hadoop.refresh(spark),
+        tracking=driver_tracking(),
+        seed=secrets.randbits(31),
+    )
+    fields = [T.StructField(c, df.schema[n].dataType) for c, n in zip(columns, names, strict=True)]
+    schema = T.StructType([*fields, *(T.StructField(*item) for item in _ADDED.items())])
+    try:
+        models = _kept(rows.drop("place").mapInArrow(functools.partial(fit_groups, job), schema))
+    finally:
+        job.function.release()
+        job.modules.release()
+    _tell_of_failures(models, count)
+    return models.toDF(*names, *_ADDED)
+
+
+def _kept(models: DataFrame) -> DataFrame:
+    """In files, since Spark would train them anew for each use, and a cache can be lost."""
+    spark = models.sparkSession
+    with folders.new_folder(spark, folders.parent_folder(spark, None)) as url:
+        try:
+            models.write.options(**_SMALL_ROW_GROUPS).parquet(f"{url}/models")
+        except Exception as error:
+            jobs.explain_setup(error)
+            raise
+        return spark.read.parquet(dataframes.literal_path(f"{url}/models"))
+
+
+def _tell_of_failures(models: DataFrame, count: int) -> None:
+    failed, first = models.agg(F.count("error"), F.min("error")).collect()[0]
+    if failed >= count:
+        raise TrainingError(f"All {count:,} groups failed. {first}")
+    if failed:
+        quiet.show_own_log()
+        logging.getLogger("sparktf").warning(
+            "%s of %s groups failed, and have an error in place of a model. %s",
+            *(f"{failed:,}", f"{count:,}", first),
+        )

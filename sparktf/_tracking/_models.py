@@ -1,0 +1,40 @@
+"""Driver: the files of a model that MLflow keeps."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from sparktf.errors import SparkTFError
+
+
+def is_mlflow_uri(url: object) -> bool:
+    return isinstance(url, str) and url.startswith(("models:/", "runs:/"))
+
+
+@contextlib.contextmanager
+def downloaded_model(uri: str) -> Iterator[Path]:
+    """Its Keras file or SavedModel. MLflow's own loader would also unpickle what lies beside it."""
+    try:
+        import mlflow
+    except ImportError:
+        raise SparkTFError(f"{uri} is a model in MLflow. Install sparktf[mlflow].") from None
+    with tempfile.TemporaryDirectory(prefix="sparktf-mlflow-") as folder:
+        try:
+            root = Path(mlflow.artifacts.download_artifacts(uri, dst_path=folder))
+        except (mlflow.MlflowException, OSError) as error:
+            raise SparkTFError(
+                f"MLflow at {mlflow.get_tracking_uri()} cannot give {uri}: {str(error)[:400]}\n"
+                "Check the model's name, and call mlflow.set_tracking_uri() first."
+            ) from None
+        # Where the flavours "keras" and "tensorflow" put a model, and one logged as a plain file.
+        places = ("data/model.keras", "data/model.h5", "data/model", "tf2model", "saved_model.pb")
+        found = [root / place for place in places if (root / place).exists()]
+        if not found and not root.is_file():
+            raise SparkTFError(
+                f"{uri} holds no Keras model. Log one with mlflow.keras.log_model() or "
+                "mlflow.tensorflow.log_model()."
+            )
+        yield found[0] if found and found[0].suffix != ".pb" else root

@@ -1,0 +1,96 @@
+"""Driver: `runner.map`."""
+
+from __future__ import annotations
+
+import logging
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any
+
+from sparktf._models import read_result
+from sparktf._platform import dataframes
+from sparktf.errors import TrainingError
+from sparktf.runner._driver import _errors
+from sparktf.runner._driver._finished_trials import FinishedTrials
+from sparktf.runner._driver._payload import Payload
+from sparktf.runner._driver._preparation import check_call, converted
+from sparktf.runner._driver._trial_jobs import TrialJobs
+from sparktf.runner._driver._trial_pool import Stopped, TrialPool
+
+_log = logging.getLogger("sparktf")
+_loading = threading.Lock()  # Keras cannot build models in two threads at once
+
+
+def run_all(
+    jobs: TrialJobs,
+    fn: Callable[..., Any],
+    given: Iterable[Mapping[str, Any]],
+    data: Mapping[str, Any],
+) -> list[Any]:
+    trials = _checked(fn, given, data)
+    if not trials:
+        return []
+    data = converted(data, jobs.preparation.cleanup)
+    parts = {f"trial {number}": (None, trial) for number, trial in enumerate(trials)}
+    payload = Payload({"train": (fn, data), **parts})
+    finished, results = None, {}
+    if jobs.checkpoint_dir is not None:
+        options = jobs.preparation.options
+        shared = (fn, data, dict(options.env), options.exact, options.warm_start)
+        finished = FinishedTrials(jobs.checkpoint_dir, shared, trials)
+        results = finished.load()
+    if waiting := [number for number in range(len(trials)) if number not in results]:
+        # The pool closes first, which ends the threads' waits.
+        with ThreadPoolExecutor(jobs.groups) as threads, jobs.pool(payload, len(waiting)) as pool:
+            futures = {n: threads.submit(_run_one, pool, n, finished) for n in waiting}
+            try:
+                results |= {number: future.result() for number, future in futures.items()}
+            except Stopped as stopped:
+                raise stopped.args[0] from None
+    return [results[number] for number in range(len(trials))]
+
+
+def _checked(
+    fn: Callable[..., Any], given: Iterable[Mapping[str, Any]], data: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    if isinstance(given, (Mapping, str)) or not isinstance(given, Iterable):
+        raise TypeError(f"trials must be a list of dicts, not {type(given).__name__}.")
+    trials = list(given)
+    for number, trial in enumerate(trials):
+        if not isinstance(trial, Mapping) or not all(isinstance(name, str) for name in trial):
+            raise TypeError(f"Trial {number} must be a dict of keywords, not {trial!r:.100}.")
+        if both := sorted(trial.keys() & data.keys()):
+            raise TypeError(f"Trial {number} has {both[0]!r}, which is a keyword of map() too.")
+        if any(map(dataframes.is_dataframe, trial.values())):
+            raise TypeError(
+                f"Trial {number} holds a DataFrame. Pass that to map() as a keyword, or put "
+                "sparktf.make_spark_converter(df) in the trial."
+            )
+        check_call("map", fn, **trial, **data)
+    return [dict(trial) for trial in trials]
+
+
+def _run_one(pool: TrialPool, number: int, finished: FinishedTrials | None) -> Any:
+    with tempfile.NamedTemporaryFile(prefix="sparktf-trial-") as file:
+        try:
+            pool.run(number, file)
+            result = load_result(number, file)
+        except TrainingError as error:
+            _log.warning("%s", _errors.summary(error))
+            return error.with_traceback(None)
+        if finished is not None:
+            finished.save(number, file.name)
+        return result
+
+
+def load_result(number: int, file: IO[bytes]) -> Any:
+    try:
+        with _loading:
+            return read_result(file)
+    except Exception as error:
+        raise TrainingError(
+            f"Trial {number} returned a result that the driver cannot load: {error!r}\n"
+            "The driver needs the same packages as the workers; `sparktf doctor` compares them."
+        ) from error

@@ -1,0 +1,192 @@
+"""Driver: the checks before a launch, and the job that the tasks are given."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import pickle
+import re
+import secrets
+import sys
+import tempfile
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pyspark.sql import SparkSession
+
+from sparktf._checkpoints import Entry, RunRecord, entries, newest, open_run
+from sparktf._context import Role
+from sparktf._platform import dataframes, folders, hadoop, jobs, sessions, shipping, storage
+from sparktf._tracking import driver_tracking
+from sparktf.errors import DataError
+from sparktf.io import make_spark_converter
+from sparktf.io._reading import SpillSource
+from sparktf.runner._driver import _cluster, _notebook, _tensorboard
+from sparktf.runner._driver._payload import Payload
+from sparktf.runner._protocol import Job, Options, Topology
+from sparktf.runner._task import driver_variables
+
+
+@dataclass(frozen=True)
+class Plan:
+    topology: Topology
+    asked: str  # the user's arguments, for errors
+    spark: SparkSession | None  # None in local mode
+    driver_gpus: Sequence[str] = ()
+    fewest_tasks: int | None = None  # with `min_slots`
+
+
+class Preparation:
+    """What it sets up lasts as long as `cleanup`."""
+
+    def __init__(
+        self, plan: Plan, options: Options, custom_strategy: bool, cleanup: contextlib.ExitStack
+    ) -> None:
+        self.plan, self.options, self._custom_strategy = plan, options, custom_strategy
+        self.cleanup = cleanup
+        hadoop.refresh(plan.spark)
+        self._warm_start = self._warm_entry()
+        if plan.spark is not None:
+            _cluster.check_encryption(plan.spark)
+            _cluster.warn_of_memory_limit(plan.spark)
+
+    def job(
+        self,
+        payload: Payload,
+        frames: Mapping[str, SpillSource],
+        has_evaluator: bool,
+        tensorboard_host: str,
+    ) -> Job:
+        spark = self.plan.spark
+        if spark is not None:
+            self.wait_for_slots()
+            shipping.prepare(spark)
+        run_id, seed = self._open_checkpoints(has_evaluator)
+        one_host = spark is None or sessions.on_one_host(spark)
+        master = "local" if spark is None else sessions.setting(spark, "spark.master") or ""
+        job = Job(
+            topology=self.plan.topology,
+            options=self.options,
+            custom_strategy=self._custom_strategy,
+            payload=self._share(pickle.dumps(payload.parts)),
+            modules=self._share(shipping.user_modules()),
+            frames=frames,
+            inherited_env=driver_variables(),
+            run_id=run_id,
+            seed=seed,
+            secret=secrets.token_bytes(32),
+            hadoop=hadoop.current,
+            max_result_bytes=0 if spark is None else _max_result_bytes(spark),
+            result_folder=self._result_folder(),
+            warm_entry=self._warm_start,
+            task_cpus=None if spark is None else _cluster.task_cpus(spark),
+            broadcasts=payload.broadcasts,
+            accumulators=payload.accumulators,
+            driver_path=[os.path.abspath(folder) for folder in sys.path] if one_host else [],
+            echo=not _cluster.is_local_threads(master),
+            tracking=driver_tracking(),
+            in_notebook=_notebook.is_notebook(),
+        )
+        if self.options.tensorboard is not None:
+            self._require_shared(self.options.tensorboard, "tensorboard")
+            self.cleanup.enter_context(
+                _tensorboard.serve(self.options.tensorboard, tensorboard_host)
+            )
+        return job
+
+    def _warm_entry(self) -> Entry | None:
+        """A run that resumes from its own checkpoints can do without those that it began with."""
+        url, own = self.options.warm_start, self.options.checkpoint_dir
+        if url is None or (own is not None and entries(own) and not entries(url)):
+            return None
+        return newest(url, "warm_start")
+
+    def _result_folder(self) -> str | None:
+        """Nothing is written there unless the result is large."""
+        spark, parent = self.plan.spark, self.options.checkpoint_dir
+        if spark is None or sessions.on_one_host(spark):
+            local = self.cleanup.enter_context(
+                tempfile.TemporaryDirectory(prefix="sparktf-result-")
+            )
+            return storage.absolute(local)
+        with contextlib.suppress(OSError, DataError):
+            if (parent := parent or folders.shared_folder(spark)) is not None:
+                url = f"{parent}/.sparktf-result-{uuid.uuid4().hex}"
+                self.cleanup.callback(_remove_quietly, url)
+                return url
+        return None
+
+    def _share(self, data: bytes) -> jobs.Shared:
+        shared = jobs.Shared(self.plan.spark, data)
+        self.cleanup.callback(shared.release)
+        return shared
+
+    def wait_for_slots(self) -> None:
+        plan = self.plan
+        if plan.spark is not None:
+            tasks = plan.fewest_tasks or len(plan.topology.roles)
+            resource = plan.topology.gpu_resource
+            asked = plan.asked + " and an evaluator" * (Role.EVALUATOR in plan.topology.roles)
+            _cluster.wait_for_slots(
+                plan.spark, tasks, asked, resource, self.options.startup_timeout
+            )
+
+    def _require_shared(self, url: str, argument: str) -> None:
+        spark = self.plan.spark
+        if spark is not None and not sessions.on_one_host(spark):
+            probe = f"{url}/.sparktf-{uuid.uuid4().hex}"
+            try:
+                remedy = f"Pass {argument}= a folder on S3, HDFS or a shared mount."
+                folders.require_shared(spark, probe, remedy)
+            finally:
+                _remove_quietly(probe)
+
+    def _open_checkpoints(self, needed: bool) -> tuple[str, int]:
+        """The run's id and seed: those of the unfinished run in `checkpoint_dir`, if any."""
+        spark, url = self.plan.spark, self.options.checkpoint_dir
+        if url is not None:
+            self._require_shared(url, "checkpoint_dir")
+        elif needed and spark is not None:
+            with folders.new_folder(spark, folders.parent_folder(spark, None)) as url:
+                self.cleanup.callback(folders.remove, url)
+            self.options = replace(self.options, checkpoint_dir=url)
+        fresh = RunRecord(uuid.uuid4().hex[:12], secrets.randbits(31))
+        record = fresh if url is None else open_run(url, fresh)
+        return record.id, record.seed
+
+
+def converted(kwargs: Mapping[str, Any], cleanup: contextlib.ExitStack) -> dict[str, Any]:
+    """With a converter in place of each DataFrame."""
+    found = dict(kwargs)
+    for name, value in kwargs.items():
+        if dataframes.is_dataframe(value):
+            found[name] = make_spark_converter(value)
+            cleanup.callback(found[name].delete)
+    return found
+
+
+def check_call(method: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    if not callable(function):
+        raise TypeError(f"train_fn must be a function, not {type(function).__name__}.")
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
+    except ValueError:
+        pass  # a built-in, with no signature to check
+    except TypeError as error:
+        raise TypeError(
+            f"{method}() cannot call train_fn with {sorted(kwargs)}: {error}."
+        ) from None
+
+
+def _remove_quietly(url: str) -> None:
+    with contextlib.suppress(OSError, DataError):
+        storage.remove(url)
+
+
+def _max_result_bytes(spark: SparkSession) -> int:
+    text = (sessions.setting(spark, "spark.driver.maxResultSize") or "1g").strip().lower()
+    match = re.fullmatch(r"(\d+)([kmgtp]?)b?", text)
+    return int(match[1]) << 10 * " kmgtp".index(match[2] or " ") if match else 0

@@ -1,0 +1,82 @@
+"""Driver: the Spark jobs that run trials. Each is an ordinary run, on the slots of one trial."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import secrets
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyspark
+
+from sparktf._platform import jobs, sessions
+from sparktf.runner._driver import _cluster, _launch, _notebook
+from sparktf.runner._driver._payload import Payload
+from sparktf.runner._driver._preparation import Preparation
+from sparktf.runner._driver._report import Times
+from sparktf.runner._driver._trial_pool import Launcher, TrialPool
+from sparktf.runner._protocol import Job, Outcome, Pruning, TrialLink
+from sparktf.runner._task import host_cores
+
+
+@dataclass(frozen=True)
+class TrialJobs:
+    preparation: Preparation
+    groups: int  # the trials that run at once
+    slots: int  # of each
+    times: Times
+    checkpoint_dir: str | None
+    tensorboard_host: str
+
+    @contextlib.contextmanager
+    def pool(
+        self, payload: Payload, trials: int, is_study: bool = False, pruning: Pruning | None = None
+    ) -> Iterator[TrialPool]:
+        spark, groups = self.preparation.plan.spark, min(self.groups, trials)
+        job = self.preparation.job(payload, {}, False, self.tensorboard_host)
+        if job.task_cpus is None:  # a job does not see the others on its host
+            tasks = groups * len(job.topology.roles)
+            job = replace(job, task_cpus=max(host_cores() // tasks, 1))
+        host = "127.0.0.1" if spark is None else _cluster.driver_host(spark)
+        link = TrialLink(host, 0, secrets.token_bytes(32), 0, self.slots == 1, is_study, pruning)
+        tag = f"sparktf-{uuid.uuid4().hex}"
+        launcher = Launcher(
+            functools.partial(self._launch, job, tag),
+            functools.partial(self._cancel, tag),
+            self._inheriting(),
+        )
+        text = f"Running {trials} trial{'s' * (trials > 1)}, {groups} at a time."
+        with (
+            _notebook.progress(text) as bar,
+            TrialPool(job, link, launcher, groups, trials, bar) as pool,
+        ):
+            yield pool
+
+    def _launch(self, job: Job, tag: str, group: int, link: TrialLink) -> list[Outcome]:
+        plan, tasks = self.preparation.plan, len(job.topology.roles)
+        job = replace(job, trials=link, secret=secrets.token_bytes(32), launched=time.time())
+        if plan.spark is None:
+            outcomes = _launch.on_driver(job, plan.driver_gpus[group * self.slots :])
+        else:
+            with jobs.tagged(plan.spark, tag):
+                outcomes = _launch.in_spark(plan.spark, job, plan.spark.range(0, tasks, 1, tasks))
+        self.times.add(job.topology, outcomes, group * tasks)
+        return outcomes
+
+    def _cancel(self, tag: str) -> None:
+        if (spark := self.preparation.plan.spark) is not None:
+            with contextlib.suppress(Exception):  # the session has stopped
+                jobs.cancel(spark, tag)
+
+    def _inheriting(self) -> Callable[[Any], Any]:
+        """Gives a thread's jobs this thread's group, pool and tags."""
+        spark = self.preparation.plan.spark
+        if spark is None:
+            return lambda target: target
+        if sessions.is_connect(spark) or not pyspark.__version__.startswith("3."):
+            return pyspark.inheritable_thread_target(spark)
+        return pyspark.inheritable_thread_target

@@ -1,0 +1,86 @@
+"""What makes a stored trial the same trial."""
+
+import shutil
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import sparktf
+from sparktf.io._reading._row_digest import _side_by_side
+from sparktf.runner._child._study_trial import monitored
+from sparktf.runner._driver._digests import Digests
+from sparktf.runner._driver._finished_trials import FinishedTrials
+from sparktf.runner._protocol import Pruning
+from tests.programs import ROOT, run
+
+PROGRAM = """
+import functools, numpy as np
+SIZE, WORDS = 3, {"a", "b", "c", "d"}
+class Own:
+    factor = 2
+    def twice(self): return self.factor * np.ones(SIZE)
+def make(offset):
+    def fn(rate=0.1):
+        import helper
+        return [Own().twice() + offset for word in WORDS]
+    return functools.partial(fn, rate=np.arange(3))
+"""
+
+
+def digest(source, offset=1):
+    space = {"__name__": "__main__"}
+    exec(source, space)
+    return Digests().of(space["make"](offset))
+
+
+def test_a_digest_follows_all_that_a_function_uses(tmp_path, monkeypatch):
+    (tmp_path / "helper.py").write_text("value = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    first = digest(PROGRAM)
+    assert digest("\n\n# a comment\nunused = 5\n" + PROGRAM) == first
+    edits = [("= 3,", "= 4,"), ('"d"', '"e"'), ("r = 2", "r = 3"), ("ones", "zeros")]
+    edits += [("+ offset", "- offset"), ("arange(3)", "arange(3.0)"), ("0.1", "0.2")]
+    others = [digest(PROGRAM.replace(*edit)) for edit in edits] + [digest(PROGRAM, 2)]
+    code = "from tests.runner.driver.test_digests import *; print(digest(PROGRAM))"
+    code = f"import sys; sys.path.append({str(tmp_path)!r}); {code}"
+    assert run("-c", code, cwd=ROOT).split()[0] == first
+    (tmp_path / "helper.py").write_text("value = 2")
+    assert len({first, *others, digest(PROGRAM)}) == len(others) + 2
+
+
+VALUES = st.none() | st.integers(2**53, 2**53 + 2)
+ROW = st.tuples(VALUES, st.none() | st.lists(VALUES, max_size=2), st.sampled_from([None, "", "a"]))
+TYPES = [pa.int64(), pa.list_(pa.int64()), pa.string()]
+
+
+@settings(max_examples=60)
+@given(st.lists(ROW, min_size=2, max_size=6))
+def test_rows_hash_alike_only_where_they_are_equal(rows):
+    hashes = _side_by_side(list(map(pa.array, zip(*rows, strict=True), TYPES)))
+    assert [[a == b for a in hashes] for b in hashes] == [[a == b for a in rows] for b in rows]
+
+
+def test_a_converter_goes_by_its_rows(tmp_path):
+    for name, values in {"a": [1, 2], "b": [2, 1], "c": [2, 2]}.items():
+        pq.write_table(pa.table({"x": values}), tmp_path / name)
+    a, b, c = (Digests().of(sparktf.make_spark_converter(tmp_path / name)) for name in "abc")
+    assert a == b != c
+
+
+def test_the_sample_of_version_1_opens(tmp_path):
+    shutil.copytree(ROOT / "tests/formats/trials-1", tmp_path / "kept")
+    found = FinishedTrials(str(tmp_path / "kept"), ("sample",), [{"rate": 0.1}, {"rate": 1}]).load()
+    assert found == {0: {"loss": [2.0, 1.0]}}
+
+
+def test_a_study_is_pruned_on_a_log_that_suits_its_direction():
+    logs = {"acc": 0.9, "loss": 2.0, "val_acc": 0.8, "val_loss": 3.0, "val_mae": 1.0}
+    assert monitored(logs, Pruning(None, False)) == ("val_loss", 3.0)
+    assert monitored(logs, Pruning(None, True)) == ("val_acc", 0.8)
+    assert monitored({"loss": 2.0, "mae": 1.0}, Pruning(None, True)) == ("-loss", -2.0)
+    assert monitored(logs, Pruning("val_mae", False)) == ("val_mae", 1.0)
+    with pytest.raises(sparktf.SparkTFError, match="none of the logs"):
+        monitored(logs, Pruning("val_auc", False))
