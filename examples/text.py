@@ -3,7 +3,7 @@
     python examples/text.py FOLDER
 
 FOLDER is MovieLens's ml-latest-small (GroupLens; Harper and Konstan 2015). It needs `keras-hub`,
-`huggingface_hub` and `safetensors`. The driver downloads all-MiniLM-L6-v2 (Reimers; Apache-2.0).
+`huggingface_hub` and `safetensors`. The driver downloads DistilBERT (Sanh et al. 2019; Apache-2.0).
 """
 
 import sys
@@ -15,7 +15,7 @@ from pyspark.sql import SparkSession
 
 import sparktf
 
-PRESET, TOKENS = "hf://sentence-transformers/all-MiniLM-L6-v2", 12
+PRESET, TOKENS = "hf://distilbert/distilbert-base-uncased", 12
 
 
 def main(folder):
@@ -28,7 +28,7 @@ def main(folder):
     films = films.selectExpr("movieId", "title", "double(genres != 'Comedy') horror")
     backbone = keras_hub.models.Backbone.from_preset(PRESET)
     backbone.trainable = False
-    tokenizer = keras_hub.models.BertTextClassifierPreprocessor.from_preset(
+    tokenizer = keras_hub.models.TextClassifierPreprocessor.from_preset(
         PRESET, sequence_length=TOKENS
     )
 
@@ -36,8 +36,8 @@ def main(folder):
         return tokenizer(titles), labels
 
     def fit(train):
-        given = {name: keras.Input([TOKENS], dtype="int32") for name in backbone.input}
-        words = backbone(given)["sequence_output"]
+        given = {name: keras.Input([TOKENS], dtype="int32", name=name) for name in backbone.input}
+        words = backbone(given)
         title = keras.layers.GlobalAveragePooling1D()(words, mask=given["padding_mask"])
         model = keras.Model(given, keras.layers.Dense(1, "sigmoid")(title))
         model.compile(keras.optimizers.Adam(0.01), "binary_crossentropy")

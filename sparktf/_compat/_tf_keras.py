@@ -55,7 +55,8 @@ class TfKeras(KerasFlavour):
         return training_utils.RespectCompiledTrainableState(model)
 
     def count_step(self, model: Model, training: bool, steps: int) -> None:
-        model.train_tf_function = None  # it would draw the graph of this, which is never traced
+        # It would draw the graph of this function, which our loop never traces.
+        vars(model)["train_tf_function"] = None
         (model._train_counter if training else model._test_counter).assign(steps)
 
     def variable(self, weight: tf.Variable) -> tf.Variable:

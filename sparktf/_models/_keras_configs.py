@@ -82,6 +82,8 @@ def _custom_objects(keras: Any, root: Any) -> dict[str, Any]:
 
 def _state(layer: Any) -> dict[str, Any]:
     state: dict[str, Any] = {"build": layer.get_build_config() if layer.built else None}
+    # A config freezes only the outer layer, and none of the inner ones that it builds.
+    state["trainable"] = layer.trainable, [v.trainable for v in _own_variables(layer)]
     activation = vars(layer).get("activation")
     if isinstance(activation, types.FunctionType) and not is_own(activation):
         state["activation"] = activation
@@ -128,4 +130,12 @@ def _built(made: tuple[Any, ...], states: list[Any]) -> Any:
             layer.build_from_config(state["build"])
         if state.get("variables"):
             layer.load_own_variables(state["variables"])
+        layer._trainable, flags = state["trainable"]
+        for variable, flag in zip(_own_variables(layer), flags, strict=False):
+            variable.trainable = flag
     return root
+
+
+def _own_variables(layer: Any) -> list[Any]:
+    """Those that Keras 3 can freeze one by one."""
+    return list(vars(layer).get("_trainable_variables", ()))

@@ -112,7 +112,8 @@ def _functional(
             made = tree.flatten(layer(*resolve(args), **resolve(kwargs)))
             tensors.update(zip(outputs, made, strict=True))
     model = kind.__new__(kind)
-    functional = next(base for base in kind.__mro__ if base.__name__ == "Functional")
+    # Keras adds that base to a subclass only when the process first makes one.
+    functional = next((base for base in kind.__mro__ if base.__name__ == "Functional"), keras.Model)
     functional.__init__(model, resolve(given), resolve(returned), name=name)
     model._trainable = trainable
     for layer, tensor in extras:

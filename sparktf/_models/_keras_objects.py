@@ -10,6 +10,7 @@ import contextlib
 import copyreg
 import functools
 import importlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -61,6 +62,7 @@ _TRANSIENT = frozenset(
         "_parent_path",
     ]
 )
+_OF_TRACKING = re.compile("_self_(setattr|unconditional|update_uid|name_based|saveable|tracked)")
 # Base-class attributes that building, calling or the user's constructor sets.
 _CARRIED = (
     "_build_shapes_dict",
@@ -206,7 +208,7 @@ def _attributes(layer: Any, inherited: frozenset[str]) -> dict[str, Any]:
         if name not in inherited
         and name not in _TRANSIENT
         and name not in _CARRIED
-        and not name.startswith("_self_")
+        and not _OF_TRACKING.match(name)
         and not (hasattr(value, "python_function") and hasattr(type(layer), name))
     }
 

@@ -19,13 +19,24 @@ def rows(spark):
     return spark.range(0, 101, 1, 3).selectExpr("id", "array(id / 100) x", "id / 50 + 1 y")
 
 
-def check(df, model):
+def check(df, model, **options):
     """Against gradient descent in NumPy."""
     x, weights = np.stack([np.arange(101) / 100, np.ones(101)], axis=1), np.zeros(2)
     for _ in range(5):
         weights -= 0.5 * 2 * x.T @ (x @ weights - x @ [2, 1]) / 101
-    scored = sorted(sparktf.score(df, model, inputs="x").collect())
+    scored = sorted(sparktf.score(df, model, inputs="x", **options).collect())
     np.testing.assert_allclose([row.prediction for row in scored], x @ weights, atol=1e-5)
+
+
+def check_many_models(df):
+    runner = sparktf.MirroredStrategyRunner(num_slots=2, startup_timeout=120)
+    model, failed = runner.map(
+        lambda n, train: fit(train) if n else 1 / n, [{"n": 1}, {"n": 0}], train=df
+    )
+    check(df, model)
+    assert "ZeroDivisionError" in str(failed)
+    df = df.selectExpr("*", "'all' shop")
+    check(df, sparktf.fit_by_group(df, "shop", fit), by="shop")
 
 
 def check_recommending(df):

@@ -35,6 +35,8 @@ large.set_weights([table])
 for row in sparktf.score(df.where("id < 3"), large, inputs="id").collect():
     assert row.prediction == table[row.id].tolist()
 main_job.check_recommending(df)
+main_job.check_many_models(df)
+sparktf.score(df.selectExpr("if(id < 50, null, x) x"), model, inputs="x")
 assert sparktf.doctor(spark)
 try:
     sparktf.MirroredStrategyRunner(num_slots=3, startup_timeout=5).run(print)
@@ -54,3 +56,4 @@ def test_through_spark_connect():
         fcntl.flock(lock, fcntl.LOCK_EX)
         printed = run("-c", PROGRAM, cwd=ROOT, env=env)
     assert "[rank 1] trained with 2" in printed and "3 tasks at once" in printed
+    assert "32 of the 32 rows that come first get a null output" in printed

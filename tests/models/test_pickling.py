@@ -77,7 +77,29 @@ def own_classes(k):
     return Net([3, 2])
 
 
-@pytest.mark.parametrize("build", [images, sequences, shared_and_nested, own_classes])
+def partly_frozen(k):
+    """As a pretrained backbone is. Its attribute starts as those of TensorFlow's tracking do."""
+
+    class Block(k.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self._self_attention = k.layers.MultiHeadAttention(2, 2)
+
+        def call(self, x):
+            return self._self_attention(x, x)
+
+    given, block, both = k.Input([4]), Block(), k.layers.Bidirectional(k.layers.SimpleRNN(2))
+    last = k.layers.Dense(1)
+    model = k.Model(given, last(both(block(k.layers.Reshape([2, 2])(given)))))
+    block.trainable = both.forward_layer.trainable = False
+    if k is keras:
+        last.bias.trainable = False
+    return model
+
+
+@pytest.mark.parametrize(
+    "build", [images, sequences, shared_and_nested, own_classes, partly_frozen]
+)
 def test_a_copy_predicts_and_trains_on_alike(k, build):
     def own_loss(y, p):
         return tf.reduce_mean((y - p) ** 2, -1)
@@ -175,3 +197,23 @@ def test_what_the_format_of_keras_cannot_carry(k, build, tmp_path):
     with pytest.raises(Exception, match="get_config|'X' is not defined|[Ss]erializ"):
         model.save(path)
         k.models.load_model(path, {type(layer).__name__: type(layer)}, safe_mode=False)(X)
+
+
+class Backbone(keras.Model):
+    def __init__(self):
+        given = keras.Input([4])
+        super().__init__(given, keras.layers.Dense(1)(given))
+
+
+class OlderBackbone(tf_keras.Model):
+    def __init__(self):
+        given = tf_keras.Input([4])
+        super().__init__(given, tf_keras.layers.Dense(1)(given))
+
+
+def test_a_graphs_subclass_loads_in_a_process_that_has_made_none(k):
+    kind = Backbone if k is keras else OlderBackbone
+    model = kind()
+    data, want = _pickling.to_bytes(model), model(X)
+    kind.__bases__ = (k.Model,)
+    np.testing.assert_allclose(pickle.loads(data)(X), want, atol=1e-6)

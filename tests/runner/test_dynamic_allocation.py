@@ -85,3 +85,7 @@ def test_slots_that_never_come_are_given_up(spark, tmp_path):
             (tmp_path / "go").touch()
     report = sparktf.doctor(spark, num_slots=2)
     assert report.ok and "meet at the driver" in str(report), str(report)
+
+
+def test_many_models(spark):
+    main_job.check_many_models(main_job.rows(spark))

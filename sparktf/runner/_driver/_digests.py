@@ -10,6 +10,7 @@ import functools
 import hashlib
 import io
 import logging
+import re
 import sys
 import types
 import uuid
@@ -121,7 +122,7 @@ def _members(owner: object) -> list[tuple[str, object]]:
     return [
         (name, member)
         for name, member in vars(owner).items()
-        if not name.startswith(("__", "_abc_")) or isinstance(member, types.FunctionType)
+        if not re.match("__|_abc_impl", name) or isinstance(member, types.FunctionType)
     ]
 
 

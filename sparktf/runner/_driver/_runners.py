@@ -59,6 +59,8 @@ class MirroredStrategyRunner(Runner):
             starts from. A table grows with its vocabulary.
     """
 
+    _min_slots: int | None = None  # for a runner that release 0.1.0 pickled
+
     def __init__(
         self,
         *,
