@@ -15,7 +15,7 @@ import wrapt
 
 from sparktf import _context
 from sparktf._compat import Patch, Stock, bound_arguments, replace
-from sparktf._tracking._settings import Tracking
+from sparktf._tracking._settings import RUN_ID, Tracking
 
 _DEFAULTS = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
@@ -31,7 +31,8 @@ class MlflowRuns:
         self._mlflow: Any = None
         self._inherited: Any = None
         self._trial: str | None = None
-        os.environ.pop("MLFLOW_RUN_ID", None)
+        if tracking.run_id is not None:
+            os.environ.pop(RUN_ID, None)
         os.environ.update({**_DEFAULTS, **os.environ})
         wrapt.register_post_import_hook(self._imported, "mlflow")
         for patch in (Patch.KERAS_AUTOLOG, Patch.TENSORFLOW_AUTOLOG):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-_RUN_ID = "MLFLOW_RUN_ID"
+RUN_ID = "MLFLOW_RUN_ID"
 # "mlflow" stands for `mlflow.autolog()`, which a flavour's own call overrides.
 _FLAVOURS = ("mlflow", "tensorflow", "keras")
 
@@ -23,19 +23,23 @@ class Tracking:
         return [v for name, v in self.variables.items() if name.endswith(("TOKEN", "PASSWORD"))]
 
 
-def driver_tracking() -> Tracking:
+def driver_tracking(env: Collection[str] = ()) -> Tracking:
+    """`env` names the variables that the user sets for the workers, which may choose a run."""
     variables = {name: value for name, value in os.environ.items() if name.startswith("MLFLOW_")}
-    run_id = variables.pop(_RUN_ID, None)
-    mlflow = sys.modules.get("mlflow")
-    if mlflow is None:
-        return Tracking(variables, run_id)
+    if (mlflow := sys.modules.get("mlflow")) is None:
+        return Tracking(variables)
+    run, autolog = None if RUN_ID in env else mlflow.active_run(), _autolog()
+    if run is not None or autolog or mlflow.is_tracking_uri_set():
+        variables["MLFLOW_TRACKING_URI"] = mlflow.get_tracking_uri()
+    if run is not None:
+        variables["MLFLOW_EXPERIMENT_ID"] = run.info.experiment_id
+        variables.pop("MLFLOW_EXPERIMENT_NAME", None)
+    return Tracking(variables, run and run.info.run_id, autolog)
+
+
+def _autolog() -> dict[str, dict[str, Any]]:
     from mlflow.utils.autologging_utils import AUTOLOGGING_INTEGRATIONS
 
-    variables["MLFLOW_TRACKING_URI"] = mlflow.get_tracking_uri()
-    if (run := mlflow.active_run()) is not None:
-        run_id, variables["MLFLOW_EXPERIMENT_ID"] = run.info.run_id, run.info.experiment_id
-        variables.pop("MLFLOW_EXPERIMENT_NAME", None)
     given = {flavour: dict(AUTOLOGGING_INTEGRATIONS.get(flavour, ())) for flavour in _FLAVOURS}
     own = {f: one for f, one in given.items() if one and not one.pop("globally_configured", False)}
-    is_on = any(not one["disable"] for one in own.values())
-    return Tracking(variables, run_id, own if is_on else {})
+    return own if any(not one["disable"] for one in own.values()) else {}

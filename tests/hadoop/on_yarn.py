@@ -117,6 +117,10 @@ def pipeline_stages(spark, root):
         assert sorted(sparktf.KerasModel.load(folder).transform(df).collect()) == want
 
 
+def many_models(spark, root):
+    main_job.check_many_models(main_job.rows(spark))
+
+
 def a_second_attempt_of_the_application(spark, root):
     """With room for fewer slots than it asks for, checkpoints on HDFS and curves on S3."""
     driver, is_first = psutil.Process().ppid(), not (root / "killed").exists()
@@ -146,6 +150,7 @@ IN_CLIENT_MODE = [
     refusals_are_short_and_a_local_path_still_works,
     a_killed_container_with_checkpoints_on_s3_and_curves_on_hdfs,
     pipeline_stages,
+    many_models,
     doctor_passes,
 ]
 

@@ -15,6 +15,7 @@ from tests.sessions import once, session
 
 ROWS, BATCH = 96, 32
 RATES = [0.05, 0.1, 0.2]
+LEAKED = []
 
 
 def frame():
@@ -50,6 +51,8 @@ def trial(rows, seen, rate=0.1, fault=None, batch=BATCH):
     print("rate is", rate)
     if fault == "raise" and sparktf.context().is_chief:
         raise KeyError(os.environ["WORD"])
+    if fault == "leak":
+        LEAKED.append(np.ones(400 << 20, np.uint8))
     if fault == "die":
         os.kill(os.getpid(), signal.SIGKILL)
     history = build(rate).fit(rows.dataset(batch, features="x", label="y"), epochs=2, verbose=0)
@@ -90,6 +93,16 @@ def test_a_failed_trial_leaves_its_error():
     assert "KeyError: '***'" in str(raised) and "test_map.py" in str(raised)
     assert "hidden-word" not in raised.traceback
     assert isinstance(unsent, sparktf.TrainingError) and "cannot be pickled" in str(unsent)
+
+
+@pytest.mark.slow
+def test_local_mode_with_curves_and_a_process_that_grows(spark, tmp_path):
+    runner = sparktf.MirroredStrategyRunner(num_slots=1, local_mode=True, tensorboard=tmp_path)
+    results = runner.map(trial, [{}, {"fault": "leak"}, {"rate": 0.2}], rows=frame(), seen=[])
+    want = descent(0.2, 2, BATCH)
+    np.testing.assert_allclose(weights(results[2]["history"].model), want, rtol=1e-4)
+    assert results[0]["pid"] == results[1]["pid"] != results[2]["pid"]
+    assert [len(list(tmp_path.glob(f"trial-{n}/train/events*"))) for n in (0, 1)] == [2, 2]
 
 
 def test_wrong_arguments_fail_before_a_launch(spark):
@@ -189,6 +202,8 @@ def objective(trial, rows):
     history = build(abs(float(rate))).fit(data, epochs=1 if rate < 0 else 6, verbose=0)
     if rate < 0:
         trial.report(7, 0)
+        if rate == -1 and not sparktf.context().is_chief:  # it goes on, and waits for the chief
+            history.model.evaluate(data, verbose=0)
         raise optuna.TrialPruned
     return history.history["loss"][-1]
 

@@ -12,7 +12,7 @@ import psutil
 
 from sparktf import _context
 
-_MOST_GROWTH_BYTES = 512 << 20
+_MOST_GROWTH = 1.2
 _float_types: dict[str, tuple[str, str]] = {}  # by flavour
 
 
@@ -55,4 +55,4 @@ class MemoryWatch:
     def has_grown(self) -> bool:
         size = psutil.Process().memory_info().rss
         self._first = self._first or size
-        return bool(size - self._first > _MOST_GROWTH_BYTES)
+        return bool(size > self._first * _MOST_GROWTH)

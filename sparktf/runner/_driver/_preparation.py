@@ -87,7 +87,7 @@ class Preparation:
             accumulators=payload.accumulators,
             driver_path=[os.path.abspath(folder) for folder in sys.path] if one_host else [],
             echo=not _cluster.is_local_threads(master),
-            tracking=driver_tracking(),
+            tracking=driver_tracking(self.options.env),
             in_notebook=_notebook.is_notebook(),
         )
         if self.options.tensorboard is not None:

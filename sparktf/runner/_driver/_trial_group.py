@@ -14,6 +14,7 @@ from sparktf.runner._protocol import Channel, Ending, Message, Outcome, decode, 
 
 #: Answers a call on Optuna's trial: an attribute's name, or a method's with its arguments.
 Answer = Callable[..., Any]
+_PRUNING_SECONDS = 10.0
 
 
 @dataclass
@@ -22,6 +23,7 @@ class Attempt:
 
     began: bool = False
     ending: Message | None = None  # rank 0's, unless another rank was pruned
+    is_usable: bool = False  # whether the group can take another
     has_grown: bool = False
     outcomes: list[Outcome] = field(default_factory=list)
 
@@ -53,10 +55,16 @@ class Group:
     def run(self, number: int, result: IO[bytes], answer: Answer | None) -> Attempt:
         attempt, calls = Attempt(), _Calls(answer)
         endings: dict[int, Message] = {}
+        pruned: list[Message] = []
         for rank in range(self.size):
             self._send(rank, {"trial": number})
         while len(endings) < self.size:
-            rank, message = self._inbox.get()
+            try:
+                rank, message = self._inbox.get(timeout=_PRUNING_SECONDS if pruned else None)
+            except queue.Empty:  # one rank alone has stopped, and the others wait for it
+                for channel in self.channels.values():
+                    channel.close()
+                return Attempt(began=True, ending=pruned[0])
             if "lost" in message:
                 attempt.outcomes = message["lost"]
                 return attempt
@@ -67,7 +75,8 @@ class Group:
                 result.write(base64.b64decode(message["part"]))
             elif "ended" in message:
                 endings[rank] = message
-        pruned = [message for message in endings.values() if message["ended"] == Ending.PRUNED]
+                pruned += [message] * (message["ended"] == Ending.PRUNED)
+        attempt.is_usable = True
         attempt.ending = pruned[0] if pruned else endings[0]
         attempt.has_grown = any(message["has_grown"] for message in endings.values())
         return attempt

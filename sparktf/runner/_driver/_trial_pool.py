@@ -207,7 +207,7 @@ class TrialPool:
             self._left -= 1
             if attempt.has_grown and self._kept <= self._left:
                 group.dismiss()  # and another starts in its place
-            elif attempt.ending is not None:
+            elif attempt.is_usable:
                 self._offer(group)
             done = self._trials - self._left
             if self._bar is not None:
