@@ -11,6 +11,7 @@ from sparktf import _html
 from sparktf.runner._protocol import Outcome, Topology
 
 _LARGE = 0.3  # the share of the time from which a kind of work gets advice
+_BRIEF_SECONDS = 0.5  # of steps in all, whose shares then say nothing
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,8 @@ def _advice(ranks: Sequence[RankReport]) -> str:
     step, others = slowest.steps, [rank for rank in ranks if rank is not slowest]
     waited = max((rank.exchange for rank in others), default=0.0) - slowest.exchange
     total = sum(getattr(slowest, column) for column in _SECONDS)
-    if others and waited > _LARGE * step:
+    before, are_brief = slowest.launch + slowest.tracing, step < _BRIEF_SECONDS
+    if others and waited > _LARGE * step and not are_brief:
         kinds = {"input": "its input", "arithmetic": "its arithmetic", "callbacks": "its callbacks"}
         kind = max(kinds, key=lambda k: getattr(slowest, k) - min(getattr(r, k) for r in others))
         return (
@@ -144,9 +146,9 @@ def _advice(ranks: Sequence[RankReport]) -> str:
         "callbacks": "Callbacks take {} of a step: pass verbose=2, and do less after each batch.",
     }
     kind = max(remedies, key=lambda name: getattr(slowest, name))
-    if getattr(slowest, kind) > _LARGE * step:
+    if getattr(slowest, kind) > _LARGE * step and not are_brief:
         return remedies[kind].format(f"{getattr(slowest, kind) / step:.0%}")
-    if (before := slowest.launch + slowest.tracing) > total / 2:
+    if before > total / 2:
         return (
             f"Launch and tracing take {before / total:.0%} of the run: for so short a training, "
             "use runner.map() or runner.run_here()."
