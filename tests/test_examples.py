@@ -71,7 +71,7 @@ print("root handlers:", logging.getLogger().handlers)
 """
     (tmp_path / "twice.py").write_text(code)
     printed = run("twice.py", cwd=tmp_path, env=as_a_newcomers(tmp_path))
-    assert printed.count("sparktf: Training on CPUs") == 2 and "root handlers: []" in printed
+    assert printed.count("sparktf: training on CPUs") == 2 and "root handlers: []" in printed
     assert "FutureWarning: on the driver" in printed and "FutureWarning: on a worker" in printed
 
 

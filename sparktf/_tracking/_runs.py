@@ -84,13 +84,19 @@ class MlflowRuns:
             yield
             status = "FINISHED"
         finally:
-            if (mlflow := self._mlflow) is not None:
-                mlflow.flush_async_logging()
-                while (active := mlflow.active_run()) is not None:
-                    if active.info.run_id == self._tracking.run_id:
-                        self._leave_running()
-                    else:
-                        mlflow.end_run(status)
+            try:
+                if self._mlflow is not None:
+                    self._end_runs(status)
+            except Exception as error:  # which must not cost the trained model
+                _warn(f"What this worker logged to MLflow may be incomplete: {str(error)[:300]}")
+
+    def _end_runs(self, status: str) -> None:
+        self._mlflow.flush_async_logging()
+        while (active := self._mlflow.active_run()) is not None:
+            if active.info.run_id == self._tracking.run_id:
+                self._leave_running()
+            else:
+                self._mlflow.end_run(status)
 
 
 def _patch_autolog(patch: Patch, module: ModuleType) -> None:

@@ -29,6 +29,7 @@ def test_gpus_that_spark_and_the_host_disagree_on():
     assert blind.status == "FAILED" and "tensorflow[and-cuda]" in blind.remedy
 
 
+@pytest.mark.slow
 def test_a_timeout_tells_stuck_tasks_from_held_slots(tmp_path):
     # Spark's status tracker misses a task's start now and then. With this setting, always.
     spark = session("local[1]", {"spark.ui.liveUpdate.period": "1h"})

@@ -30,7 +30,9 @@ def column(df, name):
     return [row[name] for row in df.orderBy("n").collect()]
 
 
-@pytest.mark.parametrize(("pool", "kind"), [(TEXTS, "string"), (NUMBERS, "long")])
+@pytest.mark.parametrize(
+    ("pool", "kind"), [(TEXTS, "string"), pytest.param(NUMBERS, "long", marks=pytest.mark.slow)]
+)
 def test_spark_layers_files_and_pickles_agree_with_a_counter(spark, pool, kind, tmp_path):
     random = np.random.RandomState(0)
     values = [None] * 9 + [value for value in pool for _ in range(random.randint(1, 4))]

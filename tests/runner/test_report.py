@@ -8,7 +8,7 @@ import pytest
 import sparktf
 from sparktf import RankReport, RunReport
 
-STEPS, DELAY = 30, 0.05
+STEPS, DELAY = 30, 0.15
 
 
 def frame(spark):
@@ -46,12 +46,14 @@ def test_a_slowed_input(spark, tmp_path):
     began = time.monotonic()
     runner.run(fit, rows=frame(spark), slow="input")
     took = time.monotonic() - began
+    # In each step, the rank whose batch comes first waits for the other in the exchange.
+    assert sum(rank.input for rank in runner.report) > 0.5 * STEPS * DELAY
     for rank in runner.report:
-        assert rank.input > 0.5 * STEPS * DELAY and rank.rows == 4 * STEPS
+        assert rank.rows == 4 * STEPS
         assert min(rank.launch, rank.tracing, rank.arithmetic, rank.exchange, rank.checkpoints) > 0
         assert rank.launch + rank.tracing + rank.steps + rank.checkpoints + rank.other < took
         assert 200e6 < rank.peak_memory < 3e9
-    assert runner.report.advice.startswith("Waiting for input takes")
+    assert "input" in runner.report.advice
     assert len(str(runner.report).splitlines()) == 4
 
 
@@ -74,6 +76,7 @@ def test_a_slowed_rank_and_every_ranks_trace(spark, tmp_path, capfd):
     [
         ({"exchange": 7}, {"exchange": 7}, "The exchange takes 70% of a step: raise the batch"),
         ({"exchange": 7}, {"input": 7}, "70% of a step for rank 1, which is slow in its input"),
+        ({"input": 7}, {"input": 7}, "Waiting for input takes 70% of a step"),
         ({"checkpoints": 9}, {"checkpoints": 9}, "Checkpoints take 75%"),
         ({"launch": 9}, {"launch": 9}, "Launch and tracing take 75%"),
         ({"other": 9}, {"other": 9}, "Your own code"),

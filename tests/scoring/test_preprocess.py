@@ -22,7 +22,7 @@ def frame(spark):
     df = spark.createDataFrame(
         rows, "id int, content binary, text string, x array<double>, kind string"
     )
-    return df.selectExpr("*", "int(null) gap").coalesce(1)
+    return df.selectExpr("*", "int(null) gap", "struct(id, x) both").coalesce(1)
 
 
 def model_of(*shape):
@@ -79,6 +79,7 @@ CASES = {
     "batches of images": lambda: (model_of(4, 4, 3), images, "content"),
     "text with tables": lambda: (model_of(4), tokens(), "text"),
     "a dict with the label": lambda: (by_name(), from_row(), None),
+    "a struct": lambda: (model_of(3), lambda both, y: (both["x"] + 1, y), "both"),
     "subclassed": lambda: (Subclassed(), tf.function(lambda x, y: (x[:, :2] * 2, y)), "x"),
 }
 

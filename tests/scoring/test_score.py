@@ -55,7 +55,9 @@ def export(path, function, *specs):
     return path
 
 
-@both
+@pytest.mark.parametrize(
+    "k", [keras, pytest.param(tf_keras, marks=pytest.mark.slow)], ids=["keras", "tf_keras"]
+)
 def test_every_form_of_a_model_gives_predicts_values(k, rows, tmp_path):
     model = mlp(k)
     model.save(str(tmp_path / "m.keras"))

@@ -65,7 +65,7 @@ class Run:
     def execute(self, evaluations: list[Any], times: Times) -> Any:
         plan, gpus = self._plan, sum(self._plan.topology.gpus)
         where = f"{len(plan.topology.roles)} Spark tasks" if plan.spark else "local mode"
-        text = f"Training on {f'{gpus} GPUs' if gpus else 'CPUs'}, in {where}."
+        text = f"training on {f'{gpus} GPUs' if gpus else 'CPUs'}, in {where}."
         with _notebook.progress(text) as self._bar:
             result = self._with_restarts(evaluations, times)
         _notebook.draw_losses(self._losses)
@@ -93,7 +93,7 @@ class Run:
                 restarts += 1
             else:
                 raise error
-            _log.warning("Restarting. %s", str(error).splitlines()[0])
+            _log.warning("restarting. %s", str(error).splitlines()[0])
             self._preparation.wait_for_slots()
         result = _load_result(outcomes[0])
         if self._options.checkpoint_dir is not None:
@@ -121,7 +121,7 @@ class Run:
             topology = plan.topology.shrunk_to(tasks)
             if topology != plan.topology:
                 _log.warning(
-                    "There is room for %d of the %d tasks, so they share all the rows.",
+                    "there is room for %d of the %d tasks, so they share all the rows.",
                     *(tasks, len(plan.topology.roles)),
                 )
             partitions = _routing.route(spark, self._frames, topology)

@@ -49,7 +49,7 @@ class TrialJobs:
             functools.partial(self._cancel, tag),
             self._inheriting(),
         )
-        text = f"Running {trials} trial{'s' * (trials > 1)}, {groups} at a time."
+        text = f"running {trials} trial{'s' * (trials > 1)}, {groups} at a time."
         with (
             _notebook.progress(text) as bar,
             TrialPool(job, link, launcher, groups, trials, bar) as pool,

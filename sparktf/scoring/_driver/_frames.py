@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -51,6 +52,9 @@ def preprocessed_servables(
     servable, first, used = _preprocess.with_preprocessing(fn, distinct, model, **loading)
     if not isinstance(used, Mapping):
         return servable, first, choices[-1]
+    if isinstance(inputs, str):  # a struct or a map, of which these are fields
+        fields = tuple(replace(given, keys=(inputs, *given.keys)) for given in first.inputs)
+        return servable, replace(first, inputs=fields), inputs
     return servable, first, {n: inputs[n] if isinstance(inputs, Mapping) else n for n in used}
 
 

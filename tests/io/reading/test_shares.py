@@ -4,6 +4,7 @@ import tempfile
 from unittest import mock
 
 import pandas as pd
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -34,6 +35,7 @@ def steps_of(datasets):
 @settings(max_examples=8)
 @given(st.integers(9, 60), st.integers(2, 5), st.integers(1, 4), st.integers(1, 9), st.booleans())
 @example(3, 5, 2, 2, False)
+@pytest.mark.slow
 def test_each_step_holds_the_rows_of_a_run_with_all_slots(rows, shares, workers, batch, drop):
     workers, options = min(workers, shares - 1), {"shuffle": True, "drop_remainder": drop}
     with tempfile.TemporaryDirectory() as folder:

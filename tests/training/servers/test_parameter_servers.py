@@ -139,6 +139,7 @@ def result(flavour):
     return found
 
 
+@pytest.mark.slow
 def test_roles_and_that_the_chief_reads_no_file():
     found = trained()[0]
     assert {role: len(hosts) for role, hosts in found["cluster"]["cluster"].items()} == {
@@ -150,6 +151,7 @@ def test_roles_and_that_the_chief_reads_no_file():
 
 
 @both
+@pytest.mark.slow
 def test_each_row_counts_once_and_no_step_is_lost(flavour):
     found, weights = result(flavour), trained()[1].w
     assert found["history"]["total"] == found["history"]["val_total"] == [weights.sum()] * 2
@@ -160,11 +162,13 @@ def test_each_row_counts_once_and_no_step_is_lost(flavour):
 
 
 @both
+@pytest.mark.slow
 def test_a_frozen_worker_does_not_hold_up_the_other(flavour):
     assert result(flavour)["frozen"] == ([psutil.STATUS_STOPPED], [trained()[1].w.sum()])
 
 
 @both
+@pytest.mark.slow
 def test_a_step_fetches_rows_and_never_a_whole_table(flavour):
     assert result(flavour)["whole reads"] == [[], []]
 
@@ -181,6 +185,7 @@ def test_a_slow_worker_leaves_the_last_parts_to_the_others():
 
 
 @both
+@pytest.mark.slow
 def test_a_partitioned_model_returns_plain_and_evaluates_alike(flavour):
     found, rows, k = result(flavour), trained()[1], __import__(flavour)
     assert sorted(device.split("/device")[0][-1] for device in found["devices"]) == ["0", "1"]
