@@ -1,5 +1,7 @@
 """TensorFlow Recommenders and keras-rs under the runners."""
 
+import importlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -35,6 +37,8 @@ def runner(workers):
 @pytest.mark.parametrize("workers", [1, 2, 3, "servers"])
 def test_tfrs_metrics_equal_numpy_and_its_models_return(spark, workers, tmp_path, monkeypatch):
     monkeypatch.setenv("TF_USE_LEGACY_KERAS", "1")
+    # An earlier test may have settled this on Keras 3.
+    monkeypatch.setitem(vars(tf), "keras", importlib.import_module("tf_keras"))
     df, table, users = pairs(spark)
     names = [f"i{at}" for at in range(ITEMS)]
     offers = spark.range(0, ITEMS, 1, 1).selectExpr("concat('i', id) item")
