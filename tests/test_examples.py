@@ -13,7 +13,7 @@ pytestmark = pytest.mark.timeout(600)
 
 
 def figure(printed, label):
-    return float(re.search(f"{label}[^:]*: (\\S+)", printed)[1])
+    return float(re.search(f"{label}[^:]*: ([\\d.e+-]+)", printed)[1])
 
 
 @pytest.mark.slow
