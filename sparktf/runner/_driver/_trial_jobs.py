@@ -7,7 +7,7 @@ import functools
 import secrets
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -47,7 +47,7 @@ class TrialJobs:
         launcher = Launcher(
             functools.partial(self._launch, job, tag),
             functools.partial(self._cancel, tag),
-            self._inheriting(),
+            self._inheriting,
         )
         text = f"running {trials} trial{'s' * (trials > 1)}, {groups} at a time."
         with (
@@ -72,11 +72,11 @@ class TrialJobs:
             with contextlib.suppress(Exception):  # the session has stopped
                 jobs.cancel(spark, tag)
 
-    def _inheriting(self) -> Callable[[Any], Any]:
-        """Gives a thread's jobs this thread's group, pool and tags."""
+    def _inheriting(self, target: Any) -> Any:
+        """Gives a thread's jobs their own copy of this thread's group, pool and tags."""
         spark = self.preparation.plan.spark
         if spark is None:
-            return lambda target: target
-        if sessions.is_connect(spark) or not pyspark.__version__.startswith("3."):
-            return pyspark.inheritable_thread_target(spark)
-        return pyspark.inheritable_thread_target
+            return target
+        if not pyspark.__version__.startswith("3."):
+            return pyspark.inheritable_thread_target(spark)(target)
+        return target if sessions.is_connect(spark) else pyspark.inheritable_thread_target(target)
