@@ -57,7 +57,7 @@ def fit_by_group(df: DataFrame, key: str | Sequence[str], fn: Callable[[Any], An
     source, payload = SpillSource.like(df), Payload({"train": fn})
     positions = [df.columns.index(name) for name in names]
     rows, columns = dataframes.by_position(df), [f"c{at}" for at in positions]
-    count = rows.select(*columns).distinct().count()
+    count = int(rows.select(*columns).distinct().count())
     if not count:
         raise DataError("The DataFrame is empty. Check the filters and joins that made it.")
     tasks = min(count, max(jobs.parallelism(spark), math.ceil(count / _GROUPS_A_TASK)))
