@@ -45,6 +45,11 @@ def patch_variables() -> None:
 
 
 def patch_tables(flavour: str, above: int) -> None:
+    @replace(Patch.LOAD_METRIC, flavour)
+    def load(stock: Stock, metric: object, store: Any) -> None:
+        if len(store.keys()):
+            stock(metric, store)
+
     @replace(Patch.CREATE_TABLE, flavour)
     def add_weight(stock: Stock, layer: Embedding, *args: object, **options: Any) -> object:
         given, name = options.get("initializer"), layer.name
