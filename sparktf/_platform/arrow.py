@@ -143,11 +143,18 @@ def is_utf8(array: pa.Array) -> bool:
     return True
 
 
-def serialize(batch: pa.RecordBatch | pa.Table) -> pa.Buffer:
-    sink = pa.BufferOutputStream()
+def _written(batch: pa.RecordBatch | pa.Table, sink: pa.NativeFile) -> pa.NativeFile:
     with pa.ipc.new_stream(sink, batch.schema) as writer:
         writer.write(batch)
-    return sink.getvalue()
+    return sink
+
+
+def serialize(batch: pa.RecordBatch | pa.Table) -> pa.Buffer:
+    return _written(batch, pa.BufferOutputStream()).getvalue()
+
+
+def serialized_size(batch: pa.RecordBatch | pa.Table) -> int:
+    return int(_written(batch, pa.MockOutputStream()).size())
 
 
 def deserialize(data: bytes | pa.Buffer) -> pa.Table:

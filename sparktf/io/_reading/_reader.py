@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import shutil
-import tempfile
+import functools
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +15,8 @@ from numpy.typing import NDArray
 
 from sparktf._platform import arrow
 from sparktf.io._reading import _packing
+from sparktf.io._reading._local_copy import LocalCopy
+from sparktf.io._reading._records import Block, Located, RecordLayout
 from sparktf.io._reading._sharding import Piece
 from sparktf.io._reading._source import Source
 from sparktf.io._schema import ITEM, STRING, Leaf, ValueFacts, flatten_leaf
@@ -53,41 +52,6 @@ class Rows:
         return parts[0] if len(parts) == 1 else pa.concat_tables(parts)
 
 
-class LocalCopy:
-    """Decoded blocks in a nameless file, which the system frees however the process ends."""
-
-    def __init__(self) -> None:
-        self._folder = os.environ.get("SPARKTF_LOCAL_DIR") or tempfile.gettempdir()
-        self._open = os.environ.get("SPARKTF_LOCAL_COPY") != "0"
-        self._file: IO[bytes] | None = None
-        self._places: dict[Piece, tuple[int, int]] = {}
-        self._end = 0
-        self._lock = threading.Lock()
-
-    def put(self, block: Piece, data: pa.Buffer) -> bool:
-        """Keep a block, unless that would leave less than a fifth of the disk free."""
-        with self._lock:
-            try:
-                disk = shutil.disk_usage(self._folder)
-                self._open = self._open and disk.free > min(disk.total // 5, 20 << 30)
-                if self._open:
-                    if self._file is None:
-                        self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-                        weakref.finalize(self, self._file.close)
-                    self._open = os.pwrite(self._file.fileno(), data, self._end) == len(data)
-            except OSError:
-                self._open = False
-            if self._open:
-                self._places[block] = (len(data), self._end)
-                self._end += len(data)
-            return self._open
-
-    def get(self, block: Piece) -> bytes | None:
-        if self._file is None or block not in self._places:
-            return None
-        return os.pread(self._file.fileno(), *self._places[block])
-
-
 class BlockReader:
     """Decodes each row group once, and serves later epochs from a local copy."""
 
@@ -101,11 +65,13 @@ class BlockReader:
         self.arguments = (source, pieces, leaves, fill)
         self._source, self._leaves, self._fill = source, leaves, fill
         self.bundles = _packing.bundles(leaves)
+        self._layout = RecordLayout([bundle.leaf for bundle in self.bundles])
         self._columns = list(dict.fromkeys(leaf.path[0] for leaf in leaves))
         self._pieces = {piece.group: piece for piece in pieces}
         self._locks = {piece.group: threading.Lock() for piece in pieces}
         self._decoded: set[int] = set()
-        self._copy = LocalCopy()
+        self._copy = LocalCopy(self._layout.kinds)
+        self._sizes: dict[Piece, int] = {}  # in Arrow's stream format
         self.row_bytes = max(1, int(sum(self._leaf_bytes(leaf) for leaf in leaves)))
         # Many narrow columns cost more in calls than in bytes, so they get more rows.
         block_bytes = min(max(BLOCK_BYTES, len(leaves) << 16), 4 * BLOCK_BYTES)
@@ -139,15 +105,13 @@ class BlockReader:
 
     def unpack(self, table: pa.Table) -> list[list[NDArray[Any]]]:
         """For each bundle, the row splits of its ragged dimensions and then its values."""
-        pairs = zip(table.columns, self.bundles, strict=True)
-        return [list(_packing.unpack_leaf(arrow.plain(column), b.leaf)) for column, b in pairs]
+        return self._layout.unpack(table)
 
     def empty(self) -> pa.Table:
-        return self._pack(
-            pa.table({n: pa.nulls(0, self._source.schema.field(n).type) for n in self._columns})
-        )
+        nulls = {name: pa.nulls(0, self._source.schema.field(name).type) for name in self._columns}
+        return self._layout.to_table(self._layout.to_block(self._pack(pa.table(nulls))))
 
-    def _decode(self, piece: Piece, blocks: Sequence[Piece]) -> Iterator[pa.Buffer]:
+    def _decode(self, piece: Piece, blocks: Sequence[Piece]) -> Iterator[Block]:
         if len(self.bundles) == len(self._leaves):
             rows = Rows(self._source.read(piece, self._columns, self._block_rows))
             tables = (self._pack(rows.take(block.stop - block.start)) for block in blocks)
@@ -155,21 +119,25 @@ class BlockReader:
             count = max(self._block_rows, min(_WIDE_ROWS, WINDOW_BYTES // 2 // self.row_bytes))
             rows = Rows(map(self._pack, self._source.read(piece, self._columns, count)))
             tables = (rows.take(block.stop - block.start).combine_chunks() for block in blocks)
-        return map(arrow.serialize, tables)
+        for block, table in zip(blocks, tables, strict=True):
+            self._sizes[block] = arrow.serialized_size(table)
+            yield self._layout.to_block(table)
 
-    def _load(self, block: Piece) -> pa.Buffer | bytes:
+    def _load(self, block: Piece, with_records: bool = True) -> Block:
+        """Without `with_records`, it leaves out those that the local copy has."""
+        wanted = None
         with self._locks[block.group]:
             if block.group not in self._decoded:
                 piece = self._pieces[block.group]
-                blocks, wanted = self._cut(piece), None
+                blocks = self._cut(piece)
                 for other, data in zip(blocks, self._decode(piece, blocks), strict=True):
                     wanted = data if other == block else wanted
                     if not self._copy.put(other, data):
                         break
                 self._decoded.add(block.group)
-                if wanted is not None:
-                    return wanted
-        return self._copy.get(block) or next(self._decode(block, [block]))
+        if block not in self._copy:
+            return wanted or next(self._decode(block, [block]))
+        return Block(self._copy.records(block) if with_records else (), self._copy.others(block))
 
     def in_order(self, random: np.random.RandomState | None = None) -> Iterator[pa.Table]:
         """The rows of each row group in order. `random` shuffles the groups."""
@@ -177,29 +145,52 @@ class BlockReader:
         if random is not None:
             place = dict(zip(self._pieces, random.permutation(len(self._pieces)), strict=True))
             blocks = sorted(blocks, key=lambda block: place[block.group])
-        return map(arrow.deserialize, _read_ahead(self._load, blocks))
+        return map(self._layout.to_table, _read_ahead(self._load, blocks))
 
     def read_so_far(self, otherwise_bytes: int) -> Iterator[pa.Table]:
         """The row groups that have been decoded, or else so many bytes of the first."""
         blocks = [block for block in self._blocks if block.group in self._decoded]
         first = self._blocks[: otherwise_bytes // (self._block_rows * self.row_bytes) + 1]
-        return map(arrow.deserialize, _read_ahead(self._load, blocks or first))
+        return map(self._layout.to_table, _read_ahead(self._load, blocks or first))
 
-    def shuffled(self, random: np.random.RandomState, window_bytes: int) -> Iterator[pa.Table]:
-        """Blocks fill a window, whose rows then leave in random order."""
+    def shuffled(
+        self, random: np.random.RandomState, window_bytes: int, step: int
+    ) -> Iterator[pa.Table]:
+        """Blocks fill a window, whose rows then leave in random order.
+
+        No table reaches across a multiple of `step` rows. Checkpoints rely on this order of rows,
+        which must therefore never change.
+        """
         total = sum(block.stop - block.start for block in self._blocks) * self.row_bytes
-        blocks = sorted(self._blocks, key=lambda block: (block.group, block.start))
+        blocks, sent = sorted(self._blocks, key=lambda block: (block.group, block.start)), 0
         for chosen in _assign_to_windows(len(blocks), -(-total // window_bytes), random):
-            window: list[pa.Table] = []
-            size = rows = 0
-            loaded = _read_ahead(self._load, [blocks[at] for at in chosen])
-            for count, data in enumerate(loaded, 1):
-                window.append(arrow.deserialize(data))
-                size, rows = size + len(data), rows + len(window[-1])
+            window: dict[Piece, Block] = {}
+            size, own = 0, [blocks[at] for at in chosen]
+            loaded = _read_ahead(functools.partial(self._load, with_records=False), own)
+            for block, data in zip(own, loaded, strict=True):
+                window[block], size = data, size + self._sizes[block]
                 # A window may fill early, since row_bytes is only an average.
-                if count == len(chosen) or size >= 1.5 * window_bytes:
-                    yield from _mixed(window, random.permutation(rows), CHUNK_BYTES * rows // size)
-                    size = rows = 0
+                if block is own[-1] or size >= 1.5 * window_bytes:
+                    rows = sum(one.stop - one.start for one in window)
+                    edges = range(-sent % step or step, rows, step)
+                    yield from self._mixed(window, np.split(random.permutation(rows), edges))
+                    size, sent = 0, sent + rows
+
+    def _mixed(self, window: dict[Piece, Block], parts: Sequence[Any]) -> Iterator[pa.Table]:
+        """The window's rows for each of `parts`. It empties `window`, to free the memory early."""
+        located = self._copy.mapped(list(window))
+        if located is None:
+            kept = [
+                self._copy.records(block) if block in self._copy else data.records
+                for block, data in window.items()
+            ]
+            joined = [np.concatenate(kind) for kind in zip(*kept, strict=True)]
+            located = [Located(records, np.arange(len(records))) for records in joined]
+            del kept
+        others = _taken([data.others for data in window.values()], parts)
+        window.clear()
+        for part, table in zip(parts, others, strict=True):
+            yield self._layout.to_table(Block([one.take(part) for one in located], table))
 
 
 def _assign_to_windows(blocks: int, windows: int, random: np.random.RandomState) -> list[Any]:
@@ -211,22 +202,24 @@ def _assign_to_windows(blocks: int, windows: int, random: np.random.RandomState)
     return [random.permutation(column[column < blocks]) for column in slots.T]
 
 
-def _mixed(window: list[pa.Table], order: Any, step: int) -> Iterator[pa.Table]:
-    """The window's rows in `order`. It empties `window`, to free the memory early."""
-    table, step = pa.concat_tables(window), max(step, 1)
+def _taken(window: list[pa.Table], parts: Sequence[NDArray[Any]]) -> Iterator[pa.Table]:
+    """The window's rows for each of `parts`. It empties `window`, to free the memory early."""
+    table = pa.concat_tables(window) if window[0].num_columns else window[0]
     window.clear()
-    if table.nbytes // table.num_columns <= CHUNK_BYTES:
+    if not table.num_columns:
+        yield from [table] * len(parts)
+    elif table.nbytes // table.num_columns <= CHUNK_BYTES:
         # A whole column fits the processor's cache, where random reads are several times faster.
+        order = np.concatenate(parts)
         columns = [arrow.plain(column).take(order) for column in table.columns]
         table = pa.Table.from_arrays(columns, table.column_names)
-        yield table
+        yield from map(Rows([table]).take, map(len, parts))
     else:
         table = table.combine_chunks()
-        for start in range(0, len(order), step):
-            yield table.take(order[start : start + step])
+        yield from map(table.take, parts)
 
 
-def _read_ahead(load: Callable[[Piece], Any], blocks: Sequence[Piece]) -> Iterator[Any]:
+def _read_ahead(load: Callable[[Piece], Block], blocks: Sequence[Piece]) -> Iterator[Block]:
     pool = ThreadPoolExecutor(_READ_AHEAD, "sparktf-read")
     pending: deque[Future[Any]] = deque()
     try:

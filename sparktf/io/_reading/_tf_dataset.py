@@ -40,7 +40,7 @@ class Epochs:
     def __call__(self) -> Iterator[tuple[Any, ...]]:
         rows = Rows(self._tables())
         for batches in itertools.cycle(self.schedule) if self.endless else self.schedule:
-            most = max(1, CHUNK_BYTES // (self.reader.row_bytes * max(batches.size, 1)))
+            most = _steps_in_chunk(self.reader, batches.size)
             for done in range(0, batches.steps, most):
                 steps = min(most, batches.steps - done)
                 table = rows.take(steps * batches.size) if batches.size else self.reader.empty()
@@ -55,7 +55,9 @@ class Epochs:
     def tables_of(self, epoch: int) -> Iterator[pa.Table]:
         random = None if self.seed is None else np.random.RandomState([*self.seed, epoch])
         if random is not None and self.window_bytes:
-            yield from self.reader.shuffled(random, self.window_bytes)
+            size = max(self.schedule[0].size, 1)
+            step = size * _steps_in_chunk(self.reader, size)
+            yield from self.reader.shuffled(random, self.window_bytes, step)
         else:
             yield from self.reader.in_order(random)
 
@@ -75,7 +77,7 @@ class JoinedEpochs:
         epoch, self.epoch, reader = self.epoch, self.epoch + 1, self.shares[0].reader
         streams = [Rows(share.tables_of(epoch)) for share in self.shares]
         for sizes, count in side_by_side([share.schedule for share in self.shares]):
-            most = max(1, CHUNK_BYTES // (reader.row_bytes * max(sum(sizes), 1)))
+            most = _steps_in_chunk(reader, sum(sizes))
             for done in range(0, count, most):
                 steps = min(most, count - done)
                 taken = [rows.take(steps * n) for rows, n in zip(streams, sizes, strict=True) if n]
@@ -83,6 +85,10 @@ class JoinedEpochs:
                 table = pa.concat_tables(taken) if taken else reader.empty()
                 table = table.take(np.argsort(step_of_row, kind="stable"))
                 yield _chunk(table, reader, steps, sum(sizes))
+
+
+def _steps_in_chunk(reader: BlockReader, size: int) -> int:
+    return max(1, CHUNK_BYTES // (reader.row_bytes * max(size, 1)))
 
 
 def _chunk(table: pa.Table, reader: BlockReader, steps: int, size: int) -> tuple[Any, ...]:
@@ -176,7 +182,7 @@ def cut_batches(epochs: Epochs | JoinedEpochs, arrange: Callable[[list[Any]], An
                 splits = tf.range(shape[0] + 1) * shape[1]
                 stacked = tf.RaggedTensor.from_row_splits(rows, splits, validate=False)
             else:
-                stacked = tf.reshape(rows, tf.concat([shape, tf.constant(leaf.dims, tf.int64)], 0))
+                stacked = tf.reshape(rows, tf.concat([shape, leaf.dims], 0) if leaf.dims else shape)
                 stacked.set_shape((None, None, *leaf.dims))
             parts = tf.unstack(tf.transpose(stacked, [2, 0, 1])) if len(members) > 1 else [stacked]
             tensors.update(zip(members, parts, strict=True))
