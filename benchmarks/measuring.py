@@ -1,11 +1,13 @@
 """What the benchmarks share: a session, timing in turns, and memory."""
 
 import contextlib
+import json
 import os
 import statistics
 import sys
 import threading
 import time
+from pathlib import Path
 
 import psutil
 from pyspark.sql import SparkSession
@@ -13,6 +15,7 @@ from pyspark.sql import SparkSession
 os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["PYSPARK_PYTHON"] = sys.executable
+HEADLINES = Path(__file__).with_name("headlines.json")
 
 
 def session(master="local[2]", settings=()):
@@ -45,6 +48,12 @@ def drain(df):
 
 def report(text):
     print(f"RESULT {text}", flush=True)
+
+
+def record(work, ratio):
+    """Keep a headline ratio, for `python -m benchmarks.plot`."""
+    kept = json.loads(HEADLINES.read_text()) if HEADLINES.exists() else {}
+    HEADLINES.write_text(json.dumps({**kept, work: round(ratio, 2)}, indent=2) + "\n")
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Scoring beside Spark's predict_batch_udf, warm.
+"""Scoring beside Spark's predict_batch_udf with `predict_on_batch`, warm.
 
 python -m benchmarks.scoring
 """
@@ -6,24 +6,27 @@ python -m benchmarks.scoring
 import tempfile
 
 import keras
+import pyarrow as pa
 from pyspark.ml.functions import predict_batch_udf
 from pyspark.sql import functions as F
 from pyspark.sql.types import ArrayType, FloatType
 
 import sparktf
-from benchmarks.measuring import drain, in_turns, report, session
+from benchmarks.measuring import drain, in_turns, record, report, session
+from sparktf._platform.dataframes import as_rows
 
 
-def peer(path, method, columns):
+def no_model(columns):
+    """What the JVM and Arrow cost."""
+    nulls = F.arrow_udf(lambda *arrays: pa.nulls(len(arrays[0]), pa.float32()), "float")
+    return nulls(*columns)
+
+
+def peer(path, columns):
     def load():
         import keras
 
-        model = keras.models.load_model(path)
-        return (
-            (lambda x: model.predict(x, verbose=0))
-            if method == "predict"
-            else model.predict_on_batch
-        )
+        return keras.models.load_model(path).predict_on_batch
 
     shapes = [[784]] if len(columns) == 1 else None
     udf = predict_batch_udf(
@@ -33,45 +36,44 @@ def peer(path, method, columns):
 
 
 def run(spark, folder, name, columns, width, rows):
-    spark.range(0, rows, 1, 2).selectExpr(*columns).write.parquet(f"{folder}/{width}")
-    df, path = spark.read.parquet(f"{folder}/{width}"), f"{folder}/{width}.keras"
+    url, path = f"{folder}/{width}", f"{folder}/{width}.keras"
+    spark.range(0, rows, 1, 2).selectExpr("id", *columns).write.parquet(url)
+    df = spark.read.parquet(url)
+    inputs = df.columns[1:]
     model = keras.Sequential(
         [keras.Input([width]), keras.layers.Dense(128, "relu"), keras.layers.Dense(10)]
     )
     model.save(path)
+    peers = df.withColumn("p", peer(path, inputs))
+    # Each of ours is compared with the peer that gives the same columns.
     frames = {
-        "score": sparktf.score(df, model, inputs=df.columns),
-        "predict_udf": df.withColumn("p", sparktf.predict_udf(model)(*df.columns)),
-        "peer with predict_on_batch": df.withColumn(
-            "p", peer(path, "predict_on_batch", df.columns)
-        ),
-        "Arrow round trip": df.mapInArrow(lambda batches: batches, df.schema),
+        "peer": peers,
+        "DataFrame": sparktf.score(df, model, inputs=inputs),
+        "predict_udf": df.withColumn("p", sparktf.predict_udf(model)(*inputs)),
+        "UDF with no model": as_rows(df, inputs[0]).withColumn("p", no_model(inputs)),
+        "peer, ids": peers.select("id", "p"),
+        "DataFrame, ids": sparktf.score(df, model, inputs=inputs, keep="id"),
+        "files, ids": sparktf.score(url, model, inputs=inputs, keep="id"),
     }
-    if width == 784:
-        frames["peer with predict"] = df.withColumn("p", peer(path, "predict", df.columns))
     contenders = {who: lambda frame=frame: drain(frame) for who, frame in frames.items()}
     in_turns(contenders, 1)
-    took = in_turns(contenders, 5)
-    report(
-        f"{name}, thousand rows a second: "
-        + ", ".join(f"{who} {rows / t / 1000:.1f}" for who, t in took.items())
-    )
-    for ours in ("score", "predict_udf"):
-        report(
-            f"  {ours}: "
-            + ", ".join(f"{took[who] / took[ours]:.2f}x {who}" for who in list(took)[2:])
-        )
+    took = in_turns(contenders)
+    for who, time in took.items():
+        ratio = took["peer, ids" if "ids" in who else "peer"] / time
+        report(f"{name}, {who}: {rows / time / 1000:.1f} thousand rows a second, {ratio:.2f}x")
+    record(f"scoring {name} from Parquet", took["peer, ids"] / took["files, ids"])
+    record(f"scoring {name} in a DataFrame", took["peer"] / took["DataFrame"])
 
 
 if __name__ == "__main__":
     pixels = ["transform(sequence(1, 784), i -> float(pmod(hash(id, i), 256) / 255)) x"]
     with tempfile.TemporaryDirectory() as scratch:
-        run(session(), scratch, "784 floats", pixels, 784, 80_000)
+        run(session(), scratch, "784 floats", pixels, 784, 240_000)
         run(
             session(),
             scratch,
             "40 columns",
             [f"float(rand({i})) f{i}" for i in range(40)],
             40,
-            600_000,
+            1_200_000,
         )

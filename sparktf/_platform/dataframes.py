@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
-from pyspark.sql.types import ArrayType, DataType, IntegralType, StructType
+from pyspark.sql.types import DataType, IntegralType, StructType
 
 from sparktf._platform.sessions import is_connect
 
@@ -48,22 +48,21 @@ def arrow_udf() -> Any:
     return getattr(F, "arrow_udf", None)
 
 
-def as_rows(df: DataFrame) -> DataFrame:
-    """`df` in the form from which a UDF reads arrays fastest.
+def as_rows(df: DataFrame, read: str) -> DataFrame:
+    """`df` in the form from which a UDF reads it fastest. `read` is one of the UDF's columns.
 
-    Straight after a file scan, Spark 4.3 hands a UDF columns. It then copies each array's values,
-    one by one, to rows and back, which takes half the time. Any filter in between prevents that.
+    Straight after a file scan, Spark 4.3 hands a UDF columns. It then copies their values, one by
+    one, to rows and back, which takes up to half the time. Any filter in between prevents that.
     """
-    arrays = [field.name for field in df.schema if isinstance(field.dataType, ArrayType)]
     key = "spark.sql.execution.arrow.pythonUDF.columnarInput.enabled"
-    if not arrays or df.isStreaming or is_connect(df):
+    if df.isStreaming or is_connect(df):
         return df
     with contextlib.suppress(Exception):  # older versions have no such setting
         if df.sparkSession.conf.get(key) == "true":
             # Only on a bare scan: Spark would compute a derived column once more for the filter.
             plan = df._jdf.queryExecution().executedPlan().toString()
             if re.match(r"[^\n]*ColumnarToRow\n\+- FileScan", plan):
-                return df.where(F.coalesce(F.size(column(arrays[0])), F.lit(-1)) >= -1)
+                return df.where(F.pmod(F.hash(column(read).isNull()), F.lit(2)) >= 0)
     return df
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import re
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
@@ -14,20 +16,27 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_type
 
-from sparktf._platform import dataframes, sessions
+from sparktf._platform import dataframes, sessions, storage
 from sparktf.errors import DataError
+from sparktf.io import SparkDatasetConverter
 from sparktf.io._schema import require_columns, require_fill
 from sparktf.scoring._by_group import GroupModels
-from sparktf.scoring._driver import preprocessed_servables, sample_of, schema_of, servable_for
+from sparktf.scoring._driver import (
+    FileRows,
+    preprocessed_servables,
+    sample_of,
+    schema_of,
+    servable_for,
+)
 from sparktf.scoring._executor import Batch, Predictor
-from sparktf.scoring._serving import Feed, Selection, Servable, feeds_by_name, leaf_of
+from sparktf.scoring._serving import Feed, Selection, Servable, column_names, feeds_by_name, leaf_of
 
 _DEFAULT_OUTPUT = "prediction"
 _LIKE_AN_ID = re.compile(r"(?i:(^|_)(u?u?id|key|path|ur[il]|file|(file)?name|sku))$|[a-z]I[dD]$")
 
 
 def score(
-    df: DataFrame,
+    df: DataFrame | SparkDatasetConverter | storage.PathLike,
     model: Any,
     *,
     inputs: Selection = None,
@@ -41,10 +50,13 @@ def score(
     on_error: str = "raise",
     preprocess: Callable[..., Any] | None = None,
     by: str | Sequence[str] | None = None,
+    keep: str | Sequence[str] | None = None,
 ) -> DataFrame:
     """Return `df` with the model's outputs as further columns.
 
     Args:
+        df: A DataFrame. Or a converter, or the path or URL of Parquet files: tasks then read
+            those themselves, which with `keep` is much faster.
         model: A Keras model, or the path or URL of a .keras file, an .h5 file or a SavedModel.
             Or MLflow's `models:/` or `runs:/` URI. With `by`, the result of `fit_by_group`.
         inputs: A column, a list, or `{model input: column}`. By default names are matched.
@@ -63,37 +75,45 @@ def score(
         preprocess: The TensorFlow function that was mapped over the training dataset. `inputs`
             then names the columns that were its features.
         by: The key's column or columns. Each row gets the output of its key's model, or a null.
+        keep: The columns of `df` that the result has, before the outputs. By default all.
     """
-    dataframes.require_dataframe("df", df)
+    rows = _rows_of(df)
+    present = rows.stored_columns if isinstance(rows, FileRows) else rows.columns
+    kept = present if keep is None else _kept_columns(keep, present)
     if preprocess is not None and not callable(preprocess):
         raise TypeError(f"preprocess must be a function, not {type(preprocess).__name__}.")
     groups = first = None
     if by is not None or dataframes.is_dataframe(model):
-        groups = GroupModels(df, model, by)
+        if isinstance(rows, FileRows):  # Spark must bring each key's rows together
+            named = (
+                [] if inputs is None or by is None else [*column_names(inputs), *column_names(by)]
+            )
+            rows = rows.frame(list(dict.fromkeys([*kept, *(named or rows.columns)])))
+        groups = GroupModels(rows, model, by)
         model = groups.description()
     loading = {"signature": signature, "custom_objects": custom_objects, "safe_mode": safe_mode}
     if preprocess is not None:
-        found = preprocessed_servables(df, model, preprocess, inputs, check_shapes, **loading)
+        found = preprocessed_servables(rows, model, preprocess, inputs, check_shapes, **loading)
         servable, first, inputs = found
     else:
-        servable = model if groups else servable_for(df, model, inputs, **loading)
-    names, feeds = feeds_by_name(first or servable, inputs, df.columns)
-    require_columns(fill or {}, df.columns)
-    added = _output_columns(servable, output, df.columns)
-    types = schema_of(df, names).types
+        servable = model if groups else servable_for(rows, model, inputs, **loading)
+    names, feeds = feeds_by_name(first or servable, inputs, rows.columns)
+    require_columns(fill or {}, present)
+    added = _output_columns(servable, output, kept)
+    types = schema_of(rows, names).types
     leaves = [[leaf_of(f, names[at], types[at]) for at in f.columns] for f in feeds]
     for name, kind in zip(names, types, strict=True):
         require_fill(name, kind, (fill or {}).get(name))
-    predictor = Predictor(df.sparkSession, servable, batch_size, fill, on_error, first)
+    predictor = Predictor(rows.sparkSession, servable, batch_size, fill, on_error, first)
     has_shapes = on_error == "raise" and any(any(group[0].dims) for group in leaves)
-    is_connect = sessions.is_connect(df.sparkSession)
-    if check_shapes and (has_shapes or is_connect) and (sample := sample_of(df, names)):
+    is_connect = sessions.is_connect(rows.sparkSession)
+    if check_shapes and (has_shapes or is_connect) and (sample := sample_of(rows, names)):
         if has_shapes:
             _check_shapes(predictor, feeds, names, leaves, sample)
         if is_connect:  # which has no accumulator to count all rows with
             predictor.tally(feeds, names, sample).warn_if_many("that come first")
 
-    identifier = _identifier(df, names)
+    identifier = _identifier(rows, names)
 
     def predict(own: Predictor, columns: Sequence[pa.Array]) -> pa.Array:
         named = None if identifier is None else (identifier, columns[-1])
@@ -103,13 +123,38 @@ def score(
     kind = from_arrow_type(servable.result_type)
     if groups is not None:
         scored = groups.with_column(result, predictor, predict, read, kind)
+    elif isinstance(rows, FileRows):
+        scored = _from_files(rows, kept, result, functools.partial(predict, predictor), read, kind)
     else:
-        scored = _with_column(df, result, lambda *columns: predict(predictor, columns), read, kind)
+        needed = map(dataframes.column, dict.fromkeys([*kept, *read]))
+        narrow = rows if keep is None else rows.select(*needed)
+        scored = _with_column(narrow, result, lambda *own: predict(predictor, own), read, kind)
     parts = [(F.col(result)[key] if key else F.col(result)).alias(c) for key, c in added.items()]
-    return scored.select("*", *parts).drop(result)
+    if keep is None:
+        return scored.select("*", *parts).drop(result)
+    return scored.select(*map(dataframes.column, kept), *parts)
 
 
-def _identifier(df: DataFrame, inputs: Sequence[str]) -> str | None:
+def _rows_of(df: object) -> DataFrame | FileRows:
+    if isinstance(df, (str, os.PathLike, SparkDatasetConverter)):
+        return FileRows(df)
+    if not dataframes.is_dataframe(df):
+        raise TypeError(
+            "df must be a Spark DataFrame, a converter or the path of Parquet files, "
+            f"not {type(df).__name__}."
+        )
+    return cast(DataFrame, df)
+
+
+def _kept_columns(keep: str | Sequence[str], present: Sequence[str]) -> list[str]:
+    if not isinstance(keep, (str, list, tuple)):
+        raise TypeError(f"keep must be a column's name or a list of names, not {keep!r}.")
+    kept = [keep] if isinstance(keep, str) else list(keep)
+    require_columns(kept, present)
+    return list(dict.fromkeys(kept))
+
+
+def _identifier(df: DataFrame | FileRows, inputs: Sequence[str]) -> str | None:
     """The column by which an error names a row: the first that is called like an id, or a number.
 
     Other strings could be long, and would cross into Python for nothing.
@@ -161,7 +206,9 @@ def _with_column(
     arrow_udf = dataframes.arrow_udf()
     if arrow_udf is not None:  # only the model's columns cross into Python
         udf = arrow_udf(predict, kind)
-        return dataframes.as_rows(df).withColumn(name, udf(*map(dataframes.column, names)))
+        return dataframes.as_rows(df, names[0]).withColumn(
+            name, udf(*map(dataframes.column, names))
+        )
     positions = [df.columns.index(column) for column in names]
 
     def append(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -171,3 +218,17 @@ def _with_column(
 
     schema = T.StructType([*df.schema.fields, T.StructField(name, kind)])
     return dataframes.by_position(df).mapInArrow(append, schema)
+
+
+def _from_files(
+    rows: FileRows,
+    kept: Sequence[str],
+    name: str,
+    predict: Callable[[Sequence[pa.Array]], pa.Array],
+    names: Sequence[str],
+    kind: T.DataType,
+) -> DataFrame:
+    def compute(columns: Sequence[pa.Array]) -> list[pa.Array]:
+        return [*columns[: len(kept)], predict(columns[len(kept) :])]
+
+    return rows.mapped([*kept, *names], compute, [*rows.fields(kept), T.StructField(name, kind)])

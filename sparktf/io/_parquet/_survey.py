@@ -20,6 +20,7 @@ from sparktf.io._parquet import _source
 from sparktf.io._parquet._merging import common_type
 from sparktf.io._parquet._read_rules import ReadRules
 from sparktf.io._parquet._source import File, ParquetSource
+from sparktf.io._parquet._spark_types import SPARKS_SCHEMA
 from sparktf.io._schema import (
     FLOAT32_LIMIT,
     ITEM,
@@ -33,7 +34,6 @@ from sparktf.io._schema import (
     require_columns,
 )
 
-_SPARKS_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 _ON_DRIVER_BYTES = 256 << 20
 _BYTES_PER_TASK = 256 << 20
 
@@ -66,24 +66,27 @@ class _Findings:
         return self
 
 
-def survey(url: str, spark: SparkSession | None) -> ParquetSource:
-    """The user's files, as Spark would read them."""
+def survey(url: str, spark: SparkSession | None, reads_values: bool = True) -> ParquetSource:
+    """The user's files, as Spark would read them.
+
+    Without `reads_values`, the profile has only what the footers tell, and serves no dataset.
+    """
     rules = ReadRules.of(spark)
-    return _survey(list_table(url, spark, rules.ignore_case), url, spark, rules)
+    return _survey(list_table(url, spark, rules.ignore_case), url, spark, rules, reads_values)
 
 
 def survey_cache(url: str, spark: SparkSession) -> ParquetSource:
-    return _survey(list_own_files(url), url, spark, ReadRules())
+    return _survey(list_own_files(url), url, spark, ReadRules(), True)
 
 
 def _survey(
-    listing: Listing, given: str, spark: SparkSession | None, rules: ReadRules
+    listing: Listing, given: str, spark: SparkSession | None, rules: ReadRules, reads_values: bool
 ) -> ParquetSource:
     files = [File(name, found.size, found.mtime_ns) for name, found in listing.files.items()]
     if not files:
         raise DataError(f"There are no Parquet files at {given}.")
     size = sum(file.size for file in files)
-    work = functools.partial(_survey_files, listing.url, rules)
+    work = functools.partial(_survey_files, listing.url, rules, reads_values)
     if spark is None or sessions.on_one_host(spark) or size < _ON_DRIVER_BYTES:
         found = work(files)
     else:
@@ -102,13 +105,15 @@ def _survey(
     return ParquetSource(listing.url, schema, found.profile, found.files, found.ignore_case)
 
 
-def _survey_files(url: str, rules: ReadRules, files: Sequence[File]) -> _Findings:
+def _survey_files(
+    url: str, rules: ReadRules, reads_values: bool, files: Sequence[File]
+) -> _Findings:
     with ThreadPoolExecutor(4 if storage.is_local(url) else 16) as pool:
-        parts = pool.map(functools.partial(_survey_file, url, rules), files)
+        parts = pool.map(functools.partial(_survey_file, url, rules, reads_values), files)
         return functools.reduce(_Findings.add, parts, _Findings(rules.ignore_case))
 
 
-def _survey_file(root: str, rules: ReadRules, file: File) -> _Findings:
+def _survey_file(root: str, rules: ReadRules, reads_values: bool, file: File) -> _Findings:
     url = storage.join(root, file.name)
     with _source.reading(url):
         opened = _source.open_file(url, pre_buffer=False, buffer_size=1 << 18)
@@ -130,13 +135,13 @@ def _survey_file(root: str, rules: ReadRules, file: File) -> _Findings:
                 undecided.append(name)
             else:
                 found.profile[(name,)] = seen
-        if undecided and footer.num_rows:
+        if reads_values and undecided and footer.num_rows:
             values = sum(group.column(i).num_values for group in groups for i in range(len(leaves)))
             count = max(1, min(1 << 16, (1 << 20) * footer.num_rows // values))
             for batch in opened.batches(count, undecided):
                 for name in undecided:
                     merge_facts(found.profile, observe_values(batch.column(name), (name,)))
-        if LINEAGE_KEY.encode() in (text := (footer.metadata or {}).get(_SPARKS_SCHEMA, b"")):
+        if LINEAGE_KEY.encode() in (text := (footer.metadata or {}).get(SPARKS_SCHEMA, b"")):
             merge_facts(found.profile, lineages(json.loads(text)))
         for name, problem in rules.changed_columns(opened):
             problem += f" in {url}. Read it with Spark and pass the DataFrame."

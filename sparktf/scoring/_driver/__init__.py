@@ -6,6 +6,7 @@ import lazy_loader
 
 if TYPE_CHECKING:
     from sparktf.scoring._driver._export import to_servable
+    from sparktf.scoring._driver._files import FileRows
     from sparktf.scoring._driver._frames import (
         preprocessed_servables,
         sample_of,
@@ -17,8 +18,16 @@ else:  # only some of them may import TensorFlow
         __name__,
         submod_attrs={
             "_export": ["to_servable"],
+            "_files": ["FileRows"],
             "_frames": ["preprocessed_servables", "sample_of", "schema_of", "servable_for"],
         },
     )
 
-__all__ = ["preprocessed_servables", "sample_of", "schema_of", "servable_for", "to_servable"]
+__all__ = [
+    "FileRows",
+    "preprocessed_servables",
+    "sample_of",
+    "schema_of",
+    "servable_for",
+    "to_servable",
+]

@@ -1,4 +1,4 @@
-"""Driver: what a DataFrame shows about the inputs of a model that scores it."""
+"""Driver: what a DataFrame or files show about the inputs of a model that scores it."""
 
 from __future__ import annotations
 
@@ -15,12 +15,15 @@ from pyspark.sql import types as T
 from sparktf._platform import arrow, dataframes, jobs, quiet, shipping
 from sparktf.errors import DataError
 from sparktf.io._schema import require_supported
+from sparktf.scoring._driver._files import FileRows
 from sparktf.scoring._serving import Selection, Servable
 
 _SAMPLE_ROWS = 32
 
 
-def servable_for(df: DataFrame, model: Any, inputs: Selection, **loading: Any) -> Servable:
+def servable_for(
+    df: DataFrame | FileRows, model: Any, inputs: Selection, **loading: Any
+) -> Servable:
     quiet.import_tensorflow()
     from sparktf.scoring._driver import _export, _undeclared
 
@@ -30,7 +33,7 @@ def servable_for(df: DataFrame, model: Any, inputs: Selection, **loading: Any) -
 
 
 def preprocessed_servables(
-    df: DataFrame,
+    df: DataFrame | FileRows,
     model: Any,
     fn: Callable[..., Any],
     inputs: Selection,
@@ -58,7 +61,7 @@ def preprocessed_servables(
     return servable, first, {n: inputs[n] if isinstance(inputs, Mapping) else n for n in used}
 
 
-def _with_tensors(df: DataFrame) -> list[str]:
+def _with_tensors(df: DataFrame | FileRows) -> list[str]:
     found = []
     for field in df.schema:
         with contextlib.suppress(DataError):
@@ -67,13 +70,15 @@ def _with_tensors(df: DataFrame) -> list[str]:
     return found
 
 
-def schema_of(df: DataFrame, names: Sequence[str]) -> pa.Schema:
+def schema_of(df: DataFrame | FileRows, names: Sequence[str]) -> pa.Schema:
     selected = T.StructType([df.schema[name] for name in names])
     require_supported(selected)
     return dataframes.arrow_schema(selected)
 
 
-def sample_of(df: DataFrame, names: Sequence[str]) -> list[pa.Array]:
+def sample_of(df: DataFrame | FileRows, names: Sequence[str]) -> list[pa.Array]:
+    if isinstance(df, FileRows):
+        return df.sample(names, _SAMPLE_ROWS)
     if df.isStreaming:
         return []
     shipping.prepare(df.sparkSession)

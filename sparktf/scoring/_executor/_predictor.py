@@ -84,17 +84,18 @@ class Predictor:
 
     def __call__(self, feeds: Sequence[Feed], batch: Batch, strict: bool) -> pa.Array:
         names, columns = batch.names, list(map(arrow.plain, batch.columns))
+        tally = self.tally(feeds, names, columns)
         if self._null_rows is not None:
-            self._null_rows.count(self.tally(feeds, names, columns))
+            self._null_rows.count(tally)
         # pandas gives a column of nulls alone any type.
         lack_a_type = not strict and any(c.null_count or "null" in str(c.type) for c in columns)
-        if lack_a_type and self.with_nulls(feeds, names, columns).all():
+        if lack_a_type and tally.nulls == tally.rows:
             return pa.nulls(len(columns[0]), self.model.result_type)
         leaves = [  # a column of the wrong type is no fault of one row
             [leaf_of(feed, names[at], columns[at].type, strict) for at in feed.columns]
             for feed in feeds
         ]
-        predict = functools.partial(self._of_rows, feeds, names, leaves)
+        predict = functools.partial(self._of_rows, feeds, names, leaves, bool(tally.nulls))
         return self._bad_rows.around(predict, replace(batch, columns=columns))
 
     def _of_rows(
@@ -102,9 +103,11 @@ class Predictor:
         feeds: Sequence[Feed],
         names: Sequence[str],
         leaves: Sequence[Sequence[Leaf]],
+        has_nulls: bool,
         columns: Sequence[pa.Array],
     ) -> pa.Array:
-        rows, skipped = len(columns[0]), self.with_nulls(feeds, names, columns)
+        rows = len(columns[0])
+        skipped = self.with_nulls(feeds, names, columns) if has_nulls else np.zeros(rows, bool)
         if skipped.all():
             return pa.nulls(rows, self.model.result_type)
         kept = np.flatnonzero(~skipped)

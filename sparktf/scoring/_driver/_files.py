@@ -1,0 +1,117 @@
+"""Driver and executor: Parquet files that tasks read themselves, past the JVM."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import types as T
+
+from sparktf._platform import arrow, dataframes, hadoop, jobs, paths, sessions, shipping, storage
+from sparktf.errors import DataError
+from sparktf.io import SparkDatasetConverter
+from sparktf.io._parquet import ParquetSource, spark_schema, survey
+from sparktf.io._schema import require_columns
+
+_TASK_BYTES = 128 << 20  # of files, as in Spark's own scan
+_FEWEST_TASK_ROWS = 256
+_BATCH_ROWS, _BATCH_FILE_BYTES = 10_000, 2 << 20
+
+#: From a batch of the columns that were read, the columns that go to Spark.
+Compute = Callable[[Sequence[pa.Array]], Sequence[pa.Array]]
+
+
+class FileRows:
+    """It has those attributes of a DataFrame that describe its columns."""
+
+    def __init__(self, given: SparkDatasetConverter | storage.PathLike) -> None:
+        self.sparkSession: SparkSession = sessions.session()
+        if isinstance(given, SparkDatasetConverter):
+            given._require_present()
+            self._source = given._source
+        else:
+            url = paths.to_read(given, self.sparkSession)
+            self._source = survey(url, self.sparkSession, reads_values=False)
+        self.schema = spark_schema(self._source)
+        self.columns: list[str] = self.schema.names
+
+    @property
+    def stored_columns(self) -> list[str]:
+        return list(self._source.schema.names)
+
+    def fields(self, names: Sequence[str]) -> list[T.StructField]:
+        require_columns(names, self.stored_columns)
+        for name in names:
+            if name not in self.columns:
+                raise DataError(
+                    f"Column {name!r} has the type {self._source.schema.field(name).type}, which "
+                    "Spark lacks. Leave it out, with keep=."
+                )
+        for path, seen in self._source.profile.items():
+            if seen.problem and path[0] in names:
+                raise DataError(f"Column {path[0]!r} has {seen.problem}")
+        return [self.schema[name] for name in names]
+
+    def _arrow_schema(self, names: Sequence[str]) -> pa.Schema:
+        return dataframes.arrow_schema(T.StructType(self.fields(names)))
+
+    def sample(self, names: Sequence[str], rows: int) -> list[pa.Array]:
+        batches = _read(self._source, self._arrow_schema(names), 0, 1, rows)
+        return next(batches, [])
+
+    def frame(self, names: Sequence[str]) -> DataFrame:
+        return self.mapped(names, list, self.fields(names))
+
+    def mapped(
+        self, names: Sequence[str], compute: Compute, result: list[T.StructField]
+    ) -> DataFrame:
+        """A lazy DataFrame, in the order of the files' rows. `names` may repeat."""
+        spark, source = self.sparkSession, self._source
+        size = sum(file.size for file in source.files)
+        tasks = max(jobs.parallelism(spark), math.ceil(size / _TASK_BYTES))
+        tasks = max(min(tasks, source.rows // _FEWEST_TASK_ROWS), math.ceil(size / _TASK_BYTES))
+        rows = min(max(_BATCH_FILE_BYTES * source.rows // size, 1), _BATCH_ROWS)
+        read = functools.partial(_read, source, self._arrow_schema(names), tasks=tasks, rows=rows)
+        shipping.prepare(spark)
+        work = functools.partial(
+            _task, hadoop.refresh(spark), read, compute, [f.name for f in result]
+        )
+        return spark.range(0, tasks, 1, tasks).mapInArrow(work, T.StructType(result))
+
+
+def _task(
+    settings: hadoop.Settings,
+    read: Callable[[int], Iterator[list[pa.Array]]],
+    compute: Compute,
+    names: Sequence[str],
+    numbers: Iterable[pa.RecordBatch],
+) -> Iterator[pa.RecordBatch]:
+    hadoop.adopt(settings)
+    for index in itertools.chain.from_iterable(b.column(0).to_pylist() for b in numbers):
+        for columns in read(index):
+            yield pa.RecordBatch.from_arrays(list(compute(columns)), names)
+
+
+def _read(
+    source: ParquetSource, schema: pa.Schema, index: int, tasks: int, rows: int
+) -> Iterator[list[pa.Array]]:
+    """With the types that Spark would have passed."""
+    wanted = list(zip(schema.names, schema.types, strict=True))
+    for piece in source.pieces(index, tasks, None):
+        for table in source.read(piece, list(dict(wanted)), rows):
+            found = dict(zip(table.column_names, map(arrow.plain, table.columns), strict=True))
+            yield [_cast(found[name], kind, name) for name, kind in wanted]
+
+
+def _cast(array: pa.Array, kind: pa.DataType, name: str) -> pa.Array:
+    try:
+        return array.cast(kind)
+    except pa.ArrowInvalid as error:
+        raise DataError(
+            f"Column {name!r} has a value that Spark's type cannot hold: {error}\n"
+            "Leave it out, with keep=."
+        ) from None
