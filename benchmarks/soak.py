@@ -36,7 +36,7 @@ def main(folder, seed):
         if worker.attempt < KILLS:
             rank, when, delay, whole_task = plan[worker.attempt]
             if worker.rank == rank and step >= when:
-                victim = os.getppid() if whole_task else os.getpid()
+                victim = resumable.task_pid() if whole_task else os.getpid()
                 threading.Timer(delay, os.kill, (victim, signal.SIGKILL)).start()
                 time.sleep(0.01)
 

@@ -165,6 +165,9 @@ PRIVATE_NAMES = (
         "Running a function that we wrote, and a thread for each worker.",
     ),
     PrivateNames(f"{_PYTHON}.eager.context:Context", "add_function_def call_function", "The same."),
+    PrivateNames(f"{_PYTHON}.eager.context", "context_safe", "A spare must not have started it."),
+    PrivateNames(f"{_PYTHON}.eager.context:Context", "_physical_devices", "The same."),
+    PrivateNames("tensorflow:Operation", "_update_input", "Fusing what a step sends to servers."),
     PrivateNames(f"{_PYTHON}.eager.executor", "new_executor", "A thread for each worker."),
     PrivateNames(
         f"{_PYTHON}.autograph.core.ag_ctx",
@@ -256,8 +259,8 @@ PRIVATE_NAMES = (
 
 # These differ between flavours and versions, and nothing fails where one is absent.
 OPTIONAL_NAMES = {
-    "Attributes of an op, which the rewriter drops or copies.": (
-        "_class _output_shapes _lower_using_switch_merge"
+    "Attributes of an op, which the rewriter drops, copies or sets.": (
+        "_class _output_shapes _lower_using_switch_merge _XlaCompile _XlaScope _XlaMustCompile"
     ),
     "Keras 3 hands batch hooks to a thread, which only costs time.": "_async_train _async_test",
     "Attributes of a layer's base class, which a copy makes again.": (

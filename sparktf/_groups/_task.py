@@ -126,8 +126,7 @@ class _Trainer:
             **job.tracking.variables,
             "CUDA_VISIBLE_DEVICES": ",".join(gpus),
         }
-        path = [*job.driver_path, str(child.scratch / "modules.zip"), *sys.path]
-        child.start(env, path, [self._spill.fileno()], "sparktf._groups")
+        child.start(env, job.driver_path, [self._spill.fileno()], "sparktf._groups")
 
     def _wait(self) -> Message:
         child, used, busy = self._child, 0.0, time.monotonic()

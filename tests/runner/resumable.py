@@ -2,9 +2,11 @@
 
 import os
 import signal
+import sys
 
 import numpy as np
 import pandas as pd
+import psutil
 
 import sparktf
 
@@ -55,3 +57,13 @@ def assert_same(found, want, tolerance=1e-6):
         np.testing.assert_allclose(one, other, atol=tolerance)
     for name, values in want["history"].items():
         np.testing.assert_allclose(found["history"][name], values, atol=10 * tolerance)
+
+
+def task_pid():
+    """Of this worker's Spark task, which started the process that removes its scratch folder."""
+    for process in psutil.process_iter(["cmdline"]):
+        if (process.info["cmdline"] or [])[-2:-1] == ["sparktf-cleaner"]:
+            archive = os.path.join(process.info["cmdline"][-1], "modules")
+            if archive in sys.path:
+                return process.ppid()
+    raise LookupError("no task")

@@ -73,7 +73,7 @@ def test_a_run_survives_every_kind_of_loss_with_the_same_weights(spark, tmp_path
         if where in ((0, 1, 5), (1, 0, 14)):
             resumable.die()
         elif where == (2, 1, 19):
-            os.kill(os.getppid(), signal.SIGKILL)
+            os.kill(resumable.task_pid(), signal.SIGKILL)
             time.sleep(60)
         elif where == (3, 0, 23):  # die with half of the next checkpoint written
 

@@ -204,7 +204,8 @@ def with_two_gpus_an_executor(amount, folder):
 @pytest.mark.slow
 def test_of_the_roles_only_workers_see_a_gpu(tmp_path):
     with_two_gpus_an_executor("1", tmp_path)
-    driver = os.getpid()
+    # The system shows a fork with the variables of its spare.
+    driver, anew = os.getpid(), {"SPARKTF_SPARE_SECONDS": "0"}
 
     def look():
         cluster, seen = json.loads(os.environ["TF_CONFIG"])["cluster"], set()
@@ -216,7 +217,7 @@ def test_of_the_roles_only_workers_see_a_gpu(tmp_path):
                     seen.add((config["task"]["type"], env["CUDA_VISIBLE_DEVICES"][:4]))
         return seen
 
-    seen = sparktf.ParameterServerRunner(num_workers=2, num_ps=1).run(look)
+    seen = sparktf.ParameterServerRunner(num_workers=2, num_ps=1, env=anew).run(look)
     assert seen == {("chief", ""), ("ps", ""), ("worker", "GPU-")}
 
 

@@ -6,6 +6,7 @@ import atexit
 import base64
 import contextlib
 import gc
+import importlib
 import os
 import pickle
 import sys
@@ -18,6 +19,11 @@ from sparktf.runner._child._barrier_context import answer_through_meeting
 from sparktf.runner._child._connection import TaskConnection
 from sparktf.runner._child._tracebacks import describe
 from sparktf.runner._protocol import ChildSetup, accumulator_values, restore_spark_state
+
+
+def import_for_training() -> None:
+    """What every run imports: TensorFlow, and the Keras that it chooses."""
+    importlib.import_module("sparktf.runner._child._roles")
 
 
 def main() -> None:

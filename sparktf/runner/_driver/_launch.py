@@ -44,6 +44,8 @@ class _Listener:
         self._spark = spark
         self._console = Console()
         self._described = 0.0
+        self._lock = threading.Lock()
+        self._gathering: dict[str, dict[int, tuple[Channel, str]]] = {}
         self._server = Server(host, secret, self._serve)
         self.address = (host, self._server.port)
 
@@ -51,6 +53,9 @@ class _Listener:
         try:
             hello = channel.receive()
         except OSError:
+            return
+        if "gather" in hello:
+            self._relay(channel, hello)
             return
         rank, role, several = hello["rank"], hello["role"], hello["tasks"] > 1
         outcome = self.seen[rank] = Outcome(rank, hello["host"])
@@ -77,6 +82,17 @@ class _Listener:
         channel.listen(handle)
         if not left:
             self.vanished.append(rank)
+
+    def _relay(self, channel: Channel, message: Message) -> None:
+        """Once every task has sent its text for one barrier call, each gets them all."""
+        with self._lock:
+            waiting = self._gathering.setdefault(message["gather"], {})
+            waiting[message["rank"]] = channel, message["text"]
+            everyone = [waiting[n] for n in sorted(waiting)] * (len(waiting) == message["tasks"])
+        for other, _ in everyone:
+            with contextlib.suppress(OSError):  # that task waits for Spark's answer
+                other.send({"all": [text for _, text in everyone]})
+        channel.listen(lambda _: None)
 
     def _describe(self, progress: str, epoch_ended: bool) -> None:
         """A running job's description cannot change, so progress shows as jobs with no tasks."""

@@ -4,6 +4,7 @@ from sparktf.runner._protocol._channel import LABEL_MARK, Channel, Message, Serv
 from sparktf.runner._protocol._job import ChildSetup, Job, Options, Topology, accepted_keywords
 from sparktf.runner._protocol._meeting import MeetingAddress, MeetingClient, MeetingFailed
 from sparktf.runner._protocol._outcomes import Failure, FailureKind, Outcome, first_cause
+from sparktf.runner._protocol._spare import SpareRequest, is_same_user
 from sparktf.runner._protocol._spark_state import (
     accumulator_values,
     add_to_accumulators,
@@ -40,6 +41,7 @@ __all__ = [
     "Outcome",
     "Pruning",
     "Server",
+    "SpareRequest",
     "StoredResult",
     "Topology",
     "TrialLink",
@@ -50,6 +52,7 @@ __all__ = [
     "decode",
     "encode",
     "first_cause",
+    "is_same_user",
     "restore_spark_state",
     "restored_broadcast",
 ]

@@ -106,8 +106,7 @@ class _Task:
             mine.update(self._prepare(batches))
         except (OSError, ClusterError) as error:  # the others wait at the barrier, so go there
             self._failure = _cannot_start(place.rank, error)
-        # Each barrier call takes Spark a second, so this first of two carries all that the
-        # others need to start.
+        # A barrier call can take a second, so this first of two carries all that the others need.
         everyone = [json.loads(text) for text in place.gather(json.dumps(mine))]
         if not all("port" in theirs for theirs in everyone):
             return self._failure
@@ -116,10 +115,11 @@ class _Task:
         status_client = self._join(everyone[0]["address"], everyone[0]["status_server"])
         if status_client is not None:
             try:
-                self._start(everyone)  # it imports TensorFlow during the second barrier
-            except OSError as error:
+                self._start(everyone)  # it starts during the second barrier
+            except (OSError, ClusterError) as error:
                 self._fail(_cannot_start(place.rank, error))
-        if any(place.gather("" if status_client else "unreachable")) or status_client is None:
+        is_ready = status_client is not None and self._failure is None
+        if any(place.gather("" if is_ready else "failed")) or status_client is None:
             return self._failure
         return self._watch(status_client)
 
@@ -191,9 +191,7 @@ class _Task:
         (scratch / "setup").write_bytes(pickle.dumps(setup))
         if sys.platform != "linux":  # elsewhere two sockets cannot share the port
             self._port.close()
-        # The driver's folders come first where it shares this disk, and then the copy of them.
-        path = [*job.driver_path, str(scratch / "modules.zip"), *sys.path]
-        self._child.start(env, path, [self._spill.fileno()])
+        self._child.start(env, job.driver_path, [self._spill.fileno()])
         self._heard = self._moved = self._sampled = time.monotonic()
 
     def _watch(self, status_client: StatusClient) -> Failure | None:
@@ -204,6 +202,7 @@ class _Task:
             for message in child.poll(0.05 if settled else 0.25, self._output.feed):
                 self._note(message)
             now = time.monotonic()
+            self._heard = now if child.is_awaited else self._heard
             self._sample(now)
             if code is not None and not settled and not self._status.has_ended:
                 self._fail(Failure(FailureKind.KILLED, self._place.rank, cause_of_death(code)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import selectors
@@ -12,12 +13,15 @@ import subprocess
 import sys
 import tempfile
 import time
+import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
 
-from sparktf.runner._protocol import Message
+from sparktf.runner._protocol import Message, SpareRequest
+from sparktf.runner._task import _spare
+from sparktf.runner._task._spare import ForkedChild
 
 # Its input closes however the task ends, SIGKILL included. It then ends the child's process
 # group, frozen or not, and removes the scratch folder.
@@ -45,9 +49,11 @@ class Child:
             start_new_session=True,
             bufsize=0,
         )
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: subprocess.Popen[bytes] | ForkedChild | None = None
+        self._pid: int | None = None
         self._selector = selectors.DefaultSelector()
-        self._control, self._theirs = socket.socketpair()
+        self._control, theirs = socket.socketpair()
+        self._theirs = [theirs.detach()]  # the child's ends, until it has them
         self._pending = b""
 
     def __enter__(self) -> Child:
@@ -56,46 +62,67 @@ class Child:
     def start(
         self,
         env: Mapping[str, str],
-        path: Sequence[str],
+        driver_path: Sequence[str],
         descriptors: Sequence[int],
         package: str = "sparktf.runner._child",
     ) -> None:
-        """It calls the `main` of `package`, with the scratch folder and a socket as arguments."""
-        self._process = process = subprocess.Popen(
-            [
-                sys.executable,
-                "-u",
-                "-c",
-                _START.format(package),
-                self.scratch,
-                str(self._theirs.fileno()),
-            ],
-            env={**env, "SPARKTF_PATH": json.dumps(list(path))},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            pass_fds=[self._theirs.fileno(), *descriptors],
-            start_new_session=True,
-        )
-        assert self._cleaner.stdin and process.stdout and process.stderr
-        self._cleaner.stdin.write(f"{process.pid}\n".encode())
-        self._theirs.close()
-        self._selector.register(process.stdout, selectors.EVENT_READ, "stdout")
-        self._selector.register(process.stderr, selectors.EVENT_READ, "stderr")
+        """It calls the `main` of `package`, with the scratch folder and a socket as arguments.
+
+        `scratch` must hold the user's modules as modules.zip.
+        """
         self._selector.register(self._control, selectors.EVENT_READ, "control")
+        for stream in ("stdout", "stderr"):
+            reading, writing = os.pipe()
+            self._selector.register(reading, selectors.EVENT_READ, stream)
+            self._theirs.append(writing)
+        control, stdout, stderr = self._theirs
+        archive, kept = self.scratch / "modules.zip", [control, *descriptors]
+        with zipfile.ZipFile(archive) as modules:
+            names = {name.split("/")[0].removesuffix(".py") for name in modules.namelist()}
+        # The driver's folders come first where it shares this disk, and then the copy of them.
+        path, arguments = [*driver_path, str(archive), *sys.path], [str(self.scratch), str(control)]
+        self._start_anew = functools.partial(
+            _python, package, env, path, arguments, kept, stdout=stdout, stderr=stderr
+        )
+        request = SpareRequest(package, arguments, dict(env), path, [1, 2, *kept], sorted(names))
+        shared_path = [*driver_path, *sys.path]
+        forked = _spare.ask(request, shared_path, [stdout, stderr, *kept], _start_spare)
+        self._process = forked or self._start_anew()
+        self._note_start()
+
+    def _note_start(self) -> None:
+        """A spare answers only once it has imported TensorFlow."""
+        if isinstance(self._process, ForkedChild) and self._process.is_declined:
+            self._process.close()
+            self._process = self._start_anew()
+        if self._pid is None and self._process and self._process.pid is not None:
+            assert self._cleaner.stdin
+            self._pid = self._process.pid
+            self._cleaner.stdin.write(f"{self._pid}\n".encode())
+            self._close_theirs()
+
+    def _close_theirs(self) -> None:
+        while self._theirs:
+            os.close(self._theirs.pop())
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether there is no process yet, from which anything could be heard."""
+        return self._pid is None
 
     def poll(self, seconds: float, output: Callable[[str, bytes], None]) -> list[Message]:
         """Pass on output for up to `seconds`, and return the child's messages."""
         deadline = time.monotonic() + seconds
         while b"\n" not in self._pending:
             ready = self._selector.select(max(deadline - time.monotonic(), 0))
+            self._note_start()
             for key, _ in ready:
                 try:
                     data = os.read(key.fd, 1 << 16)
                 except ConnectionError:
                     data = b""
                 if not data:
-                    self._selector.unregister(key.fileobj)
+                    self._forget(key)
                 if key.data == "control":
                     self._pending += data
                 else:
@@ -105,21 +132,25 @@ class Child:
         *lines, self._pending = self._pending.split(b"\n")
         return [json.loads(line) for line in lines]
 
+    def _forget(self, key: selectors.SelectorKey) -> None:
+        self._selector.unregister(key.fileobj)
+        if key.data != "control":
+            os.close(key.fd)
+
     def send(self, word: str) -> None:
         with contextlib.suppress(OSError):
             self._control.sendall(word.encode() + b"\n")
 
     @property
     def exit_code(self) -> int | None:
-        return self._process.poll() if self._process else None
+        return self._process.poll() if self._process and self._pid else None
 
     def cpu_seconds(self) -> float | None:
         """Seen from outside, since a long call that holds the GIL silences the child."""
-        assert self._process
-        try:
-            return sum(psutil.Process(self._process.pid).cpu_times()[:4])  # with ended children's
-        except psutil.Error:
-            return None
+        with contextlib.suppress(psutil.Error):
+            if self._pid is not None:
+                return sum(psutil.Process(self._pid).cpu_times()[:4])  # with ended children's
+        return None
 
     def stop(self, output: Callable[[str, bytes], None], grace: float) -> None:
         """Let the child exit for up to `grace` seconds, end it, and read its last output."""
@@ -134,21 +165,53 @@ class Child:
             self.poll(0.01, output)
 
     def _kill(self) -> None:
-        if self._process:
+        """One that a spare has yet to start finds its socket closed, and exits."""
+        if self._process and self._process.pid is not None:
             with contextlib.suppress(OSError):
                 os.killpg(self._process.pid, signal.SIGKILL)
 
     def __exit__(self, *exception: object) -> None:
         self._kill()
         self._cleaner.communicate()
-        for held in (self._selector, self._control, self._theirs):
-            held.close()
-        if self._process:
-            with self._process:  # closes its pipes and collects its exit status
-                pass
+        self._close_theirs()
+        for key in list(self._selector.get_map().values()):
+            self._forget(key)
+        self._selector.close()
+        self._control.close()
+        if isinstance(self._process, ForkedChild):
+            self._process.close()
+        elif self._process:
+            self._process.wait()
+
+
+def _python(
+    package: str,
+    env: Mapping[str, str],
+    path: Sequence[str],
+    arguments: Sequence[str],
+    descriptors: Sequence[int],
+    stdout: int = subprocess.DEVNULL,
+    stderr: int = subprocess.DEVNULL,
+    has_own_session: bool = True,
+) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-u", "-c", _START.format(package), *arguments],
+        env={**env, "SPARKTF_PATH": json.dumps(list(path))},
+        stdin=subprocess.DEVNULL,
+        stdout=stdout,
+        stderr=stderr,
+        pass_fds=descriptors,
+        start_new_session=has_own_session,
+    )
+
+
+# YARN counts the memory of a process whose parent has gone only within the container's session.
+_start_spare = functools.partial(_python, "sparktf.runner._spare", has_own_session=False)
 
 
 def cause_of_death(code: int) -> str:
+    if code == _spare.ORPHANED:
+        return "was lost with its parent process."
     if code >= 0:
         return f"exited with status {code} before train_fn returned."
     hint = ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ import pyarrow as pa
 from pyspark import BarrierTaskContext, TaskContext
 
 from sparktf.runner._protocol import Job, MeetingClient, MeetingFailed, Outcome
+from sparktf.runner._task._gathering import QuickGather
 from sparktf.runner._task._main import TaskPlace, run_task
 
 RESULT_SCHEMA = "outcome binary, result binary"
@@ -34,7 +36,11 @@ def _with_barrier(job: Job, batches: Iterable[pa.RecordBatch]) -> Outcome:
     context = BarrierTaskContext.get()
     rank = context.partitionId()
     host = context.getTaskInfos()[rank].address.rpartition(":")[0]
-    return run_task(job, TaskPlace(rank, host, _gpus(job, context), context.allGather), batches)
+    gather = QuickGather(job, rank, context.allGather)
+    with contextlib.closing(gather):
+        outcome = run_task(job, TaskPlace(rank, host, _gpus(job, context), gather), batches)
+        gather.finish()
+    return outcome
 
 
 def _with_meeting(job: Job, batches: Iterable[pa.RecordBatch]) -> Outcome:

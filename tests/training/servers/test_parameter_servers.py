@@ -1,4 +1,3 @@
-import contextlib
 import json
 import os
 import tempfile
@@ -34,13 +33,10 @@ def build(k):
 
 
 def last_worker():
-    """The process of this run's worker 1, which Spark's daemon started beside the chief's."""
-    wanted = {**json.loads(os.environ["TF_CONFIG"]), "task": {"type": "worker", "index": 1}}
-    for process in psutil.Process().parent().parent().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if json.loads(process.environ().get("TF_CONFIG", "{}")) == wanted:
-                return process
-    raise LookupError(wanted)
+    """The process of this run's worker 1, which listens on this host."""
+    port = int(json.loads(os.environ["TF_CONFIG"])["cluster"]["worker"][1].rpartition(":")[2])
+    listening = [c for c in psutil.net_connections() if c.status == psutil.CONN_LISTEN]
+    return psutil.Process(next(c.pid for c in listening if c.laddr.port == port))
 
 
 def with_a_frozen_worker(k, model, data):
