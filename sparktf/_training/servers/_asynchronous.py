@@ -18,7 +18,7 @@ from sparktf import _context
 from sparktf._compat import KerasFlavour, Logs, Model, Tensors, outside_strategy
 from sparktf._context import Phase
 from sparktf._training.loop import InputData, StepStream
-from sparktf._training.servers import _captured_datasets
+from sparktf._training.servers import _captured_datasets, _fusing
 from sparktf._training.servers._parts import Parts, would_finish_last
 from sparktf._training.step import variables_of, with_autograph
 from sparktf._training.strategy import (
@@ -107,7 +107,10 @@ class AsynchronousSteps:
                 lambda t: tf.reshape(t, []) if t.shape.rank is None else t, logs
             )
 
-        return self._strategy.run(tf.autograph.experimental.do_not_convert(on_replica))
+        logs = self._strategy.run(tf.autograph.experimental.do_not_convert(on_replica))
+        logs = tf.nest.map_structure(tf.identity, logs)  # on the worker, so that they are fused too
+        _fusing.fuse(tf.compat.v1.get_default_graph())
+        return logs
 
     def _fetch(self, iterator: tf.data.Iterator) -> list[Any]:
         optional = iterator.get_next_as_optional()
