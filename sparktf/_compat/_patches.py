@@ -101,6 +101,11 @@ class Patch(enum.Enum):
         "grads trainable_variables",
         "Under strategy.run it clips and accumulates each replica's own gradients.",
     )
+    JIT_COMPILE = Replacement(
+        ("keras:Model.jit_compile",),
+        "",
+        "It turns XLA off where there are several replicas, since its own step could not use it.",
+    )
     TAKE = Replacement(
         ("keras:ops.take", "keras.src.ops:take"),
         "x indices axis",

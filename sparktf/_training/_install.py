@@ -34,7 +34,7 @@ from sparktf._training.loop import (
     MirroredSteps,
     Steps,
 )
-from sparktf._training.step import patch_tracing
+from sparktf._training.step import StepOptions, patch_tracing
 from sparktf._training.strategy import patch_keras, patch_tensorflow
 from sparktf._training.tables import patch_tables, patch_variables
 
@@ -44,7 +44,7 @@ class TrainingOptions:
     checkpoints: CheckpointOptions | None
     curves: str | None  # TensorBoard's folder
     scratch: Path
-    exact: bool
+    step: StepOptions
     shard_tables_above: int | None = None
     warm_start: WarmStart | None = None
     has_other_bar: bool = False
@@ -56,7 +56,7 @@ def install(options: TrainingOptions) -> LoopOptions:
     if options.shard_tables_above is not None:
         patch_variables()
     replace(Patch.EXPORT)(functools.partial(_saving.save, options.scratch, "export_dir"))
-    steps = functools.partial(_steps, options.exact)
+    steps = functools.partial(_steps, options.step)
     loop = LoopOptions(
         steps, options.checkpoints, options.curves, options.warm_start, options.has_other_bar
     )
@@ -67,13 +67,13 @@ def install(options: TrainingOptions) -> LoopOptions:
 
 
 def _steps(
-    exact: bool, keras: KerasFlavour, model: Model, data: InputData, training: bool
+    options: StepOptions, keras: KerasFlavour, model: Model, data: InputData, training: bool
 ) -> Steps:
     if isinstance(model.distribute_strategy, tf.distribute.ParameterServerStrategy):
         from sparktf._training.servers import AsynchronousSteps
 
         return AsynchronousSteps(keras, model, data, training)
-    return MirroredSteps(keras, model, data, training, exact)
+    return MirroredSteps(keras, model, data, training, options)
 
 
 def _into_keras(loop_options: LoopOptions, options: TrainingOptions, module: ModuleType) -> None:

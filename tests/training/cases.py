@@ -226,6 +226,19 @@ def a_model_of_several_buckets(k, env):
 
 
 @case
+def compiled_by_xla(k, env):
+    """XLA draws other random numbers. tf-keras's dropout then ignores its seed."""
+    from tensorflow.python.eager import context
+
+    dropout = [k.layers.Dropout(0.4, seed=1)] * is_keras3(k)
+    model = mlp(k, *dropout, k.layers.BatchNormalization())
+    with context.collect_graphs() as graphs:
+        found = train(model, None, "adam", metrics=["accuracy"], jit_compile=True)
+    assert env.rank is None or any(n.op == "_XlaRun" for graph in graphs for n in graph.node)
+    return found
+
+
+@case
 def dict_string_and_ragged_features(k, env):
     class Tower(k.Model):
         def __init__(self):

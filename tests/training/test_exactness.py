@@ -17,8 +17,9 @@ pytestmark = pytest.mark.timeout(900)
 ALL = comparing.chosen([*cases.CASES.values(), *loop_cases.CASES])
 READ_TABLES = tuple(c for c in ALL if name_of(c).startswith(("converter", "custom_loop")))
 # Under parameter servers a loop of one's own needs a ClusterCoordinator, and a worker is a few
-# steps ahead of the callback that stops it.
-ON_SERVERS = tuple(c for c in ALL if c not in (cases.custom_loop, cases.stopping_between_batches))
+# steps ahead of the callback that stops it. Nothing is compiled there.
+MIRRORED_ONLY = (cases.custom_loop, cases.stopping_between_batches, cases.compiled_by_xla)
+ON_SERVERS = tuple(c for c in ALL if c not in MIRRORED_ONLY)
 
 
 def reference(flavour, workers, case):

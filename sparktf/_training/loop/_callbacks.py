@@ -78,7 +78,7 @@ class Callbacks:
         self.chosen = chosen
         self._counts_steps = any(isinstance(c, api.TensorBoard) for c in chosen)
         self._per_call = keras.steps_per_execution(model)
-        self._seen, self._calls = {"train": 0, "test": 0}, {"train": 0, "test": 0}
+        self._seen, self._profiled_calls = {"train": 0, "test": 0}, itertools.count(1)
         verbose = keras.verbosity(verbose)
         self._list = api.CallbackList(
             [*chosen, api.LambdaCallback(**options.hooks)] if options.hooks else chosen,
@@ -118,11 +118,10 @@ class Callbacks:
             begin(start)
             if self._runs_between_batches[mode]:
                 answer_remaining_requests()
-            self._calls[mode] += 1
             if profiler is None:
                 found = self._take(first, stream)
             else:
-                with profiler.around(self._calls[mode]):
+                with profiler.around(next(self._profiled_calls)):
                     found = self._take(first, stream)
             start += len(found)
             self._seen[mode] += len(found)

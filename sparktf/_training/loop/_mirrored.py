@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from sparktf._training.step import (
     Announcements,
     Columns,
     Step,
+    StepOptions,
     TableUse,
     assemble,
     component_specs,
@@ -48,7 +50,12 @@ class MirroredSteps:
     """Implements `Steps`."""
 
     def __init__(
-        self, keras: KerasFlavour, model: Model, data: InputData, training: bool, exact: bool
+        self,
+        keras: KerasFlavour,
+        model: Model,
+        data: InputData,
+        training: bool,
+        options: StepOptions,
     ) -> None:
         self._keras, self._model, self._input, self._training = keras, model, data, training
         self._group = group = group_of(model.distribute_strategy)
@@ -56,7 +63,7 @@ class MirroredSteps:
         self._ownership = Ownership(data, group)
         data.own = self._ownership.own
         self.workers, self.layout = group.workers, _layout(data, group.workers.count, training)
-        dataset, self._exact = data.adapted.dataset, exact
+        dataset, self._options, self._exact = data.adapted.dataset, options, options.exact
         self._spec = dataset.element_spec
         self._fixed_rows = fixed_rows(self._spec)
         self._columns = Columns(component_specs(scaled_spec(self._spec, None)))
@@ -95,7 +102,8 @@ class MirroredSteps:
             spec = scaled_spec(self._spec, workers if own else 1)
         else:
             spec = scaled_spec(self._spec, 1, len(group.devices) if own else group.size)
-        return step_of(self._keras, self._model, self._training, spec, self._exact)
+        options = replace(self._options, exact=self._exact)
+        return step_of(self._keras, self._model, self._training, spec, options)
 
     def epoch(self, limit: int | None) -> StepStream:
         if self._iterator is None and limit != 0:

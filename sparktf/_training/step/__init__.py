@@ -14,6 +14,7 @@ from sparktf._training.step._layout import (
     Columns,
 )
 from sparktf._training.step._notes import patch_tracing
+from sparktf._training.step._options import StepOptions
 from sparktf._training.step._program import warn_once
 from sparktf._training.step._tracing import Step, step_of, variables_of, with_autograph
 
@@ -28,6 +29,7 @@ __all__ = [
     "Columns",
     "Lookup",
     "Step",
+    "StepOptions",
     "TableUse",
     "arguments_returned",
     "assemble",

@@ -7,7 +7,7 @@ do not depend on each other form a round, and share a collective.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import tensorflow as tf
@@ -15,10 +15,14 @@ import tensorflow as tf
 from sparktf import _context
 from sparktf._training.step import _sizes
 from sparktf._training.step._function import Definition, Function, Node, Ref, describe
+from sparktf._training.step._graph import Graph, Op
 from sparktf._training.step._sizes import Dims, Size
 from sparktf._training.strategy import REPLICAS_KEY, instance_key_terms
 
 BUCKET_BYTES = 32 << 20
+# So that the last layers' gradients travel while the first layers' are computed.
+_BUCKETS_WANTED, _SMALL_BUCKET_BYTES = 4, 4 << 20
+_FEWEST_COMPRESSED = 1024  # entries of one gradient
 _SMALL = 1 << 14  # words that are cheaper to send by the wrong kind of collective than by their own
 _SUM, _GATHER = "AllSum", "AllGather"
 
@@ -69,12 +73,13 @@ def collectives(definition: Definition) -> list[Node]:
     return [node for node in nodes if node.type.startswith("Collective")]
 
 
-def plan_buckets(sizes: Sequence[int], limit: int = BUCKET_BYTES) -> list[list[int]]:
-    """Indices by bucket, in order."""
+def plan_buckets(sizes: Sequence[int], limit: int) -> list[list[int]]:
+    """Indices by bucket, in order. A small one, such as a bias, never starts a bucket."""
     buckets: list[list[int]] = []
-    filled = limit + 1
+    filled, most = 0, limit + max(sizes, default=0)
     for index, size in enumerate(sizes):
-        if filled + size > limit:
+        is_full = filled + size > limit and min(filled, size) > limit // 16
+        if not buckets or is_full or filled > most:
             buckets.append([])
             filled = 0
         buckets[-1].append(index)
@@ -98,17 +103,37 @@ def plan_rounds(nodes: Iterable[Node]) -> list[list[Node]]:
     return [sorted(rounds[at], key=lambda node: node.stage) for at in sorted(rounds)]
 
 
+class Step:
+    """What a schedule needs to know of a traced step. Its ops go by their numbers."""
+
+    def __init__(self, graph: Graph, compression: str | None) -> None:
+        self.compression = compression and tf.as_dtype(compression)
+        depths = dict.fromkeys(graph.arguments, 0)
+        for op in graph.ops:
+            depths[op] = 1 + max((depths[source.op] for source in op.inputs), default=0)
+        #: How many ops must run, one after another, before each has its result.
+        self.depths = {op.number: depth for op, depth in depths.items()}
+        for_optimizer: dict[Op, bool] = {}
+        for op in reversed(graph.ops):
+            is_own = op.updates_weights and (op.is_optimizers or for_optimizer.get(op, False))
+            for source in op.inputs if op.number >= 0 else ():
+                for_optimizer[source.op] = is_own and for_optimizer.get(source.op, True)
+        #: Those whose results go to the optimizer, and nowhere else.
+        self.gradients = {op.number for op, only in for_optimizer.items() if only} - {-1}
+
+
 class Schedule:
     """One replica's collectives. They run one after another, in the same order on all replicas.
 
-    With `is_timed`, the outermost function's last output is the seconds that its collectives took.
+    With `step`, the outermost function's last output is the seconds that it waited for them.
     """
 
-    def __init__(self, name: str, is_timed: bool = False) -> None:
-        self._name, self._is_timed = name, is_timed
+    def __init__(self, name: str, step: Step | None = None) -> None:
+        self._name, self._step = name, step
         self._seconds: list[Ref] = []
         self._sites = 0
         self._last: Node | None = None
+        self._sent: list[Node] = []  # in this round
         #: What is sent, which all replicas must agree on.
         self.summary: list[tuple[int, float, str, int]] = []
 
@@ -120,7 +145,7 @@ class Schedule:
             self._round([node for node in members if is_exchange(node)])
             for branch in (node for node in members if node.calls):
                 self._run_next(branch)
-        if self._is_timed and f.parent is None:
+        if self._step and f.parent is None:
             outputs = [*outputs, f.op("AddN", [f.constant(0, tf.float64), *self._seconds])]
             roots.append(outputs[-1].node)
         # The others wait for a collective, even where nothing reads this replica's outputs.
@@ -130,16 +155,46 @@ class Schedule:
         node.after, self._last = [*node.after, *filter(None, [self._last])], node
 
     def _round(self, requests: Sequence[Node]) -> None:
-        self.summary += [(self._sites, n.stage, n.type, n.facts.usual) for n in requests]
+        inputs, self._sent = [node.inputs[0].node for node in requests], []
         gathers = [node for node in requests if node.type == _GATHER]
-        buckets = []
-        for dtype in (tf.float64, tf.float32):
-            sums = [node for node in requests if node.type == _SUM and node.dtypes[0] == dtype]
-            sizes = [node.facts.usual * dtype.size for node in sums]
-            buckets += [[sums[at] for at in bucket] for bucket in plan_buckets(sizes)]
-        last = buckets.pop() if buckets and buckets[-1][0].dtypes[0] == tf.float32 else []
-        for bucket in buckets:
-            self._reduce(bucket, [])
+        sums = [node for node in requests if node.type == _SUM]
+        buckets, depths = [], self._step.depths if self._step else {}
+        for dtype in (tf.float64, tf.bfloat16, tf.float32):
+            alike = [node for node in sums if self._type_sent(node) == dtype]
+            buckets += [(bucket, dtype) for bucket in _buckets(alike, dtype, depths)]
+        ordered = [*(node for bucket, _ in buckets for node in bucket), *gathers]
+        self.summary += [(self._sites, n.stage, n.type, n.facts.usual) for n in ordered]
+        last = buckets.pop()[0] if buckets and buckets[-1][1] == tf.float32 else []
+        for bucket, dtype in buckets:
+            self._reduce(bucket, [], dtype)
+        self._send_last(last, gathers)
+        if self._sent and self._step and self._f.parent is None:
+            self._time(self._sent[-1], inputs)
+
+    def _type_sent(self, request: Node) -> tf.DType:
+        """Losses, metrics and batch statistics are never compressed."""
+        step, is_large = self._step, request.facts.usual >= _FEWEST_COMPRESSED
+        is_gradient = step is not None and int(request.stage) in step.gradients
+        if (
+            step
+            and step.compression
+            and is_gradient
+            and is_large
+            and request.dtypes[0] == tf.float32
+        ):
+            return step.compression
+        return request.dtypes[0]
+
+    def _time(self, received: Node, inputs: Sequence[Node]) -> None:
+        """From when all is computed that a round sends, until its last collective has ended."""
+        f, collective = self._f, received.inputs[0].node
+        if _has_clock(f.replica.device):
+            began, ended = f.op("Timestamp"), f.op("Timestamp")
+            began.node.after, ended.node.after = [*inputs, collective.inputs[0].node], [collective]
+            collective.after, received.after = [*collective.after, began.node], [ended.node]
+            self._seconds.append(f.op("Sub", ended, began))
+
+    def _send_last(self, last: Sequence[Node], gathers: Sequence[Node]) -> None:
         replica, words = self._f.replica, _words(gathers)
         # Between two, a gather sends the same bytes as a ring's reduce, in half the calls.
         is_pair = replica.count == 2 and "GPU" not in replica.device
@@ -151,10 +206,12 @@ class Schedule:
             self._reduce(last, [])
             self._gather([], gathers)
 
-    def _reduce(self, sums: Sequence[Node], gathers: Sequence[Node]) -> None:
+    def _reduce(
+        self, sums: Sequence[Node], gathers: Sequence[Node], dtype: tf.DType = tf.float32
+    ) -> None:
         """A replica's part of a gather goes byte by byte in its own row, with zeros around it."""
         f, replica = self._f, self._f.replica
-        parts, width = [node.inputs[0] for node in sums], _words(gathers)
+        parts, width = [f.cast(node.inputs[0], dtype) for node in sums], _words(gathers)
         if gathers:
             data = _bitcast(f, f.concat([node.inputs[0] for node in gathers]), tf.uint8)
             row = f.reshape(f.cast(data, tf.float32), [1, -1])
@@ -189,7 +246,8 @@ class Schedule:
         f = self._f
         sizes = f.shape([*(node.facts.words for node in requests), -1])
         *parts, rest = f.op("SplitV", joined, sizes, axis, num_split=len(requests) + 1).node.outputs
-        for node, ref in zip(requests, parts, strict=True):
+        for node, part in zip(requests, parts, strict=True):
+            ref = f.cast(part, node.dtypes[0])
             node.type, node.inputs = "Identity", [ref]
             node.attrs, _ = describe("Identity", [ref.dtype], {})
         return rest
@@ -205,19 +263,20 @@ class Schedule:
         hint = communication_hint(replica.device, _context.placement.shares_gpu)
         types: list[object] = [*(ref.dtype for ref in inputs), []]
         node = f.add(kind, inputs, *describe(kind, types, {"communication_hint": hint, **attrs}))
-        if not self._is_timed or f.parent is not None or not _has_clock(replica.device):
-            self._run_next(node)
-            return Ref(node, 0)
-        began, ended, received = (
-            f.op("Timestamp"),
-            f.op("Timestamp"),
-            f.op("Identity", Ref(node, 0)),
-        )
-        began.node.after = [flat.node]
-        for following in (began.node, node, ended.node, received.node):
-            self._run_next(following)
-        self._seconds.append(f.op("Sub", ended, began))
+        self._run_next(node)
+        received = f.op("Identity", Ref(node, 0))
+        self._sent.append(received.node)
         return received
+
+
+def _buckets(sums: list[Node], dtype: tf.DType, depths: Mapping[int, int]) -> list[list[Node]]:
+    """In the order in which they are computed. A sum's stage is that of the op that gives it."""
+    total = sum(node.facts.usual for node in sums) * dtype.size
+    limit = min(max(total // _BUCKETS_WANTED, _SMALL_BUCKET_BYTES), BUCKET_BYTES)
+    if total > limit:
+        sums = sorted(sums, key=lambda node: depths.get(int(node.stage), 0))
+    sizes = [node.facts.usual * dtype.size for node in sums]
+    return [[sums[at] for at in bucket] for bucket in plan_buckets(sizes, limit)]
 
 
 def _has_clock(device: str) -> bool:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.attr_value_pb2 import AttrValue, NameAttrList
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.python.framework.op_def_library import value_to_attr_value
 
@@ -265,6 +265,14 @@ class Definition:
             proto.signature.control_output.append(name)
             proto.control_ret[name] = name
         return proto
+
+
+def call_attrs(called: Definition) -> dict[str, AttrValue]:
+    """Those of a StatefulPartitionedCall."""
+    attrs = {"f": AttrValue(func=NameAttrList(name=called.name))}
+    for name, refs in (("Tin", called.arguments), ("Tout", called.outputs)):
+        attrs[name] = AttrValue(list={"type": [ref.dtype.as_datatype_enum for ref in refs]})
+    return attrs
 
 
 def _name(node: Node, at: int) -> str:

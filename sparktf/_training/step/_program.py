@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.framework.attr_value_pb2 import AttrValue, NameAttrList
 from tensorflow.python.eager import context
 
 from sparktf._timing import first_call_as_tracing, stopwatch
 from sparktf._training.step import (
     _agreement,
     _averaged,
+    _compiling,
     _costs,
     _exact,
     _exchanges,
@@ -25,9 +25,10 @@ from sparktf._training.step import (
 )
 from sparktf._training.step._captures import Captures
 from sparktf._training.step._exchanges import Schedule
-from sparktf._training.step._function import Definition, Function, Ref, Replica
+from sparktf._training.step._function import Definition, Function, Ref, Replica, call_attrs
 from sparktf._training.step._graph import Op
 from sparktf._training.step._layout import Announcements, Columns, Layout
+from sparktf._training.step._options import StepOptions
 from sparktf._training.step._placements import IMPOSSIBLE, Value, as_whole, measured
 from sparktf._training.step._rewriter import Rewriter
 from sparktf._training.step.rules import _random, _tables
@@ -50,10 +51,10 @@ class Program:
         columns: Columns,
         group: Group,
         name: str,
-        exact: bool,
+        options: StepOptions,
     ) -> None:
-        self._traced, self._group, self._name, self._exact = traced, group, name, exact
-        self._graph = graph
+        self._traced, self._group, self._name, self._exact = traced, group, name, options.exact
+        self._graph, self._options = graph, options
         self._captures = Captures(traced, graph, group)
         self._captures.agree(graph)
         self._captured = [self._captures.on_device(at) for at in range(len(group.devices))]
@@ -109,6 +110,8 @@ class Program:
             _warn_if_slow(first)
         others = range(1, len(self._group.devices))
         rest = [self._write(at, layout, table, whole_ops, split)[0] for at in others]
+        for definition in (first, *rest) if self._options.is_compiled else ():
+            _compiling.mark(definition)
         self.definition = first
         return self._registered([first, *rest], len(self._columns.specs))
 
@@ -124,12 +127,13 @@ class Program:
         refs = [f.argument(op.dtypes[0], s) for op, s in zip(graph.arguments, shapes, strict=True)]
         given = [Value(ref, measured(ref, shape)) for ref, shape in zip(refs, shapes, strict=True)]
         counters: dict[Op, Ref] = {}
-        schedule = Schedule(self._name, is_timed=True)
+        schedule = Schedule(self._name, _exchanges.Step(graph, self._options.compression))
 
         def counter(op: Op) -> Ref:
             return counters.setdefault(op, f.argument(tf.resource))
 
         rewriter = Rewriter(f, _exact.RULES, schedule, counter, whole)
+        rewriter.is_compiled = self._options.is_compiled
         for op, value in zip(graph.arguments, given, strict=True):
             if op in captures.tables:
                 _tables.mark(rewriter, value, captures.tables[op])
@@ -188,10 +192,7 @@ def _side_by_side(replicas: Sequence[Definition], width: int) -> Definition:
     own = [[f.argument(ref.dtype) for ref in one.arguments[1:]] for one in replicas]
     calls = []
     for replica, refs in zip(replicas, own, strict=True):
-        attrs = {"f": AttrValue(func=NameAttrList(name=replica.name))}
-        for name, typed in (("Tin", replica.arguments), ("Tout", replica.outputs)):
-            attrs[name] = AttrValue()
-            attrs[name].list.type.extend(ref.dtype.as_datatype_enum for ref in typed)
+        attrs = call_attrs(replica)
         dtypes = [ref.dtype for ref in replica.outputs]
         calls.append(
             f.add("StatefulPartitionedCall", [table, *refs], attrs, dtypes, calls=[replica])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -16,6 +17,7 @@ from sparktf._timing import first_call_as_tracing
 from sparktf._training.step import _averaged, _components, _ids
 from sparktf._training.step._graph import Graph, read
 from sparktf._training.step._layout import Announcements, Columns
+from sparktf._training.step._options import StepOptions
 from sparktf._training.step._program import Program
 from sparktf._training.strategy import (
     Group,
@@ -39,10 +41,16 @@ class Step:
     """`function` takes a batch of this `spec`, and gives its logs."""
 
     def __init__(
-        self, function: Callable[[Any], Any], spec: Specs, group: Group, name: str, exact: bool
+        self,
+        function: Callable[[Any], Any],
+        spec: Specs,
+        group: Group,
+        name: str,
+        options: StepOptions,
     ) -> None:
         self._function, self._spec, self._group, self._name = function, spec, group, name
-        self.exact = exact or group.size == 1
+        self.exact = options.exact or group.size == 1
+        self._options = replace(options, exact=self.exact)
         self._logs: Any = None
         self._traced: Any = None
         self._program: Program | None = None
@@ -82,13 +90,13 @@ class Step:
         if self._program is None:
             columns = Columns(_components.component_specs(self._spec))
             self._program = Program(
-                self._traced, self._graph, columns, self._group, self._name, self.exact
+                self._traced, self._graph, columns, self._group, self._name, self._options
             )
         return self._program
 
     def function_for(self, table: Announcements) -> Callable[..., Sequence[Any]]:
         """As `Program.function_for`."""
-        if self._group.size > 1:
+        if self._group.size > 1 or (self._options.is_compiled and self._traced is not None):
             return self.program.function_for(table)
         return self._alone
 
@@ -120,9 +128,11 @@ class Step:
         return tf.nest.pack_sequence_as(self._logs, outputs)
 
 
-def step_of(keras: KerasFlavour, model: Model, training: bool, spec: Specs, exact: bool) -> Step:
+def step_of(
+    keras: KerasFlavour, model: Model, training: bool, spec: Specs, options: StepOptions
+) -> Step:
     group, name = group_of(model.distribute_strategy), "train" if training else "test"
-    held = weakref.ref(model)
+    held, options = weakref.ref(model), replace(options, is_compiled=bool(model.jit_compile))
 
     def function(batch: Tensors) -> Logs:
         return with_autograph(getattr(held(), f"{name}_step"), keras.autograph)(batch)
@@ -130,18 +140,18 @@ def step_of(keras: KerasFlavour, model: Model, training: bool, spec: Specs, exac
     if model.run_eagerly:
         if group.size > 1:
             raise SparkTFError("run_eagerly=True works on one slot only. Debug with num_slots=1.")
-        return Step(function, spec, group, name, exact)
+        return Step(function, spec, group, name, options)
     # compile() resets this attribute, and with it the traces.
     if getattr(model, f"{name}_function") is None:
         getattr(model, f"make_{name}_function")()
     steps = _known.setdefault(getattr(model, f"{name}_function"), {})
     frozen = frozenset(id(layer) for layer in keras.layers(model) if not layer.trainable)
     any_size = scaled_spec(spec, None)
-    kind = (repr(any_size), frozen, exact)
+    kind = (repr(any_size), frozen, options)
     if (kind, repr(spec)) not in steps and sum(key[0] == kind for key in steps) >= _MOST_SIZES:
         spec = any_size
     if (kind, repr(spec)) not in steps:
-        step = Step(function, spec, group, name, exact)
+        step = Step(function, spec, group, name, options)
         with keras.as_compiled(model):
             step.trace()
         steps[kind, repr(spec)] = step

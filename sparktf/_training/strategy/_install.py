@@ -4,11 +4,20 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute.mirrored_strategy import MirroredExtended
 
-from sparktf._compat import KerasFlavour, Patch, Stock, is_outside, outside_strategy, replace
+from sparktf._compat import (
+    KerasFlavour,
+    Patch,
+    Stock,
+    assign,
+    is_outside,
+    outside_strategy,
+    replace,
+)
 from sparktf._training.strategy import _datasets, _devices, _lookups, _one_replica, _variables
 from sparktf._training.strategy._replica import WholeBatchReplica, current_replica
 
@@ -29,6 +38,15 @@ def patch_keras(keras: KerasFlavour) -> None:
     else:
         replace(Patch.APPLY_GRADIENTS)(_apply_summed)
         _lookups.install_keras3(keras.api)
+        _allow_xla(keras.api.Model.jit_compile)
+
+
+def _allow_xla(stock: Any) -> None:
+    def set_as_in_one_process(model: object, value: object) -> None:
+        with outside_strategy():
+            stock.fset(model, value)
+
+    assign(Patch.JIT_COMPILE, stock.setter(set_as_in_one_process))
 
 
 def _apply_summed(

@@ -25,6 +25,7 @@ from sparktf._timing import stopwatch
 from sparktf._tracking import MlflowRuns
 from sparktf._training import TrainingOptions, answer_remaining_requests, install
 from sparktf._training.loop import LoopOptions, write_curves
+from sparktf._training.step import StepOptions
 from sparktf.io._reading import Table
 from sparktf.runner._child import _results
 from sparktf.runner._child._between import note_float_types, set_seeds
@@ -85,7 +86,7 @@ def run_role(setup: ChildSetup, scratch: Path, task: TaskConnection) -> None:
             checkpoints,
             options.tensorboard,
             scratch,
-            options.exact,
+            StepOptions(options.exact, options.compression),
             options.shard_tables_above,
             _warm_start(job),
             job.in_notebook,

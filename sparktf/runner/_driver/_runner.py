@@ -46,6 +46,8 @@ def _checked(given: Options, has_evaluator: bool) -> Options:
             raise ValueError("checkpoint_every needs a checkpoint_dir to save to.")
     if not isinstance(given.exact, bool):
         raise TypeError(f"exact must be True or False, not {given.exact!r}.")
+    if given.compression not in (None, "bfloat16"):
+        raise ValueError(f'compression must be "bfloat16" or None, not {given.compression!r}.')
     above = given.shard_tables_above
     return dataclasses.replace(
         given,

@@ -57,6 +57,8 @@ class MirroredStrategyRunner(Runner):
             divided among the slots.
         warm_start: Another run's `checkpoint_dir`, whose weights and optimizer state this run
             starts from. A table grows with its vocabulary.
+        compression: "bfloat16" sums large gradients in that type, which halves their bytes and
+            keeps two to three of their digits.
     """
 
     _min_slots: int | None = None  # for a runner that release 0.1.0 pickled
@@ -82,6 +84,7 @@ class MirroredStrategyRunner(Runner):
         min_slots: int | None = None,
         shard_tables_above: int | None = None,
         warm_start: storage.PathLike | None = None,
+        compression: str | None = None,
     ) -> None:
         options = Options(
             env=env or {},
@@ -94,6 +97,7 @@ class MirroredStrategyRunner(Runner):
             exact=exact,
             shard_tables_above=shard_tables_above,
             warm_start=path_text(warm_start),
+            compression=compression,
         )
         super().__init__(options, evaluator, tensorboard_host)
         self._num_slots = whole_number("num_slots", num_slots)

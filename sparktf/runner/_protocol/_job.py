@@ -35,6 +35,7 @@ class Options:
     exact: bool = True
     shard_tables_above: int | None = None
     warm_start: str | None = None
+    compression: str | None = None
 
 
 @dataclass(frozen=True)

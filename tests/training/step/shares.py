@@ -17,7 +17,14 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from sparktf._training.step import _components, _costs, _layout, _tracing, patch_tracing
+from sparktf._training.step import (
+    StepOptions,
+    _components,
+    _costs,
+    _layout,
+    _tracing,
+    patch_tracing,
+)
 from sparktf._training.strategy import _batches, _devices, patch_tensorflow
 
 
@@ -59,10 +66,12 @@ def spec_of(batch, rows=None):
 class Shared:
     """`function` of a batch, as so many replicas compute it."""
 
-    def __init__(self, function, spec, count):
+    def __init__(self, function, spec, count, options=None):
         install()
         with strategy(count).scope():
-            self.step = _tracing.Step(function, spec, _devices.group_of(strategy(count)), "t", True)
+            self.step = _tracing.Step(
+                function, spec, _devices.group_of(strategy(count)), "t", options or StepOptions()
+            )
             self.step.trace()
         self.columns = _layout.Columns(_components.component_specs(spec))
 

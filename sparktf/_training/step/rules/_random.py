@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import tensorflow as tf
 
 from sparktf._training.step import _placements, _sizes
+from sparktf._training.step._compiling import draws_otherwise
 from sparktf._training.step._entries import dims, numbers, sizes
 from sparktf._training.step._function import Function, Ref
 from sparktf._training.step._graph import Graph
@@ -30,7 +31,8 @@ _SKIPPED_PER_ENTRY = 256  # by a stateful op, each time it runs
 @RULES.rule("StatelessRandomUniformV2 StatelessRandomNormalV2 StatelessTruncatedNormalV2")
 def _stateless(rewriter: Rewriter, call: Call) -> list[Value]:
     (value,) = rewriter.on_whole_inputs(call, [sizes(call.inputs[0])])
-    if numbers(call.inputs[3]) in ([_PHILOX], [_AUTOMATIC]):
+    is_xlas = rewriter.is_compiled and draws_otherwise(call.op)
+    if not is_xlas and numbers(call.inputs[3]) in ([_PHILOX], [_AUTOMATIC]):
         value.make_part = functools.partial(_stretch, call, dims(value))
     return [value]
 
