@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import tensorflow as tf
 
 import sparktf
-from benchmarks.measuring import in_turns, report, seconds, session
+from benchmarks.measuring import in_turns, record, report, seconds, session
 
 WIDE = [f"float(rand({i})) f{i}" for i in range(13)]
 WIDE += [f"pmod(xxhash64(id, {i}), 100000) c{i}" for i in range(26)] + ["int(id % 2) label"]
@@ -30,6 +30,7 @@ WORKLOADS = {
     "ids": (IDS, 1_500_000, (4096,)),
     "images": (IMAGES, 40_000, (128,)),
 }
+ROUNDS = 3
 
 
 def consume(dataset):
@@ -91,14 +92,14 @@ def run(spark, name, folder):
     for size in sizes:
         later, records = converter.dataset(size, shuffle=True), tfrecords(folder, df, size)
         consume(later)
-        fresh = [converter.dataset(size, shuffle=True) for _ in range(3)]
+        fresh = [converter.dataset(size, shuffle=True) for _ in range(ROUNDS)]
         contenders = {
             "first epoch": lambda fresh=fresh: whole(consume(fresh.pop())),
             "later epochs": lambda later=later: whole(consume(later)),
             "TFRecord": lambda records=records: whole(consume(records)),
             "decode alone": lambda: whole(len(pq.read_table(f"{folder}/source"))),
         }
-        took = in_turns(contenders)
+        took = in_turns(contenders, ROUNDS)
         if peer:
             took["petastorm"] = seconds(lambda size=size: whole(peer(size)))
         speeds = ", ".join(f"{who} {rows / time / 1000:.0f}" for who, time in took.items())
@@ -109,6 +110,10 @@ def run(spark, name, folder):
             if who in took
         )
         report(f"{name}, batch {size}, thousand rows a second: {speeds}. First and later: {ratios}")
+        who = {("wide", 256): "petastorm", ("images", 128): "TFRecord"}.get((name, size))
+        if who in took and (who == "petastorm") == bool(peer):
+            for epoch in ("first epoch", "later epochs"):
+                record(f"reading {name}, {epoch}", took[who] / took[epoch])
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import pandas as pd
 from pyspark.sql import functions as F
 
 import sparktf
-from benchmarks.measuring import report, seconds, session
+from benchmarks.measuring import record, report, seconds, session
 
 ITEMS, SIZE, K = 200_000, 64, 100
 
@@ -81,6 +81,7 @@ def main(folder, count):
         f"exact {took['peer'] / took['exact']:.2f}x the peer; "
         f"approximate {took['exact'] / took['approximate']:.2f}x exact"
     )
+    record("the exact top 100", took["peer"] / took["exact"])
 
 
 if __name__ == "__main__":

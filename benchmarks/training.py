@@ -17,9 +17,10 @@ import pandas as pd
 import psutil
 
 import sparktf
-from benchmarks.measuring import in_turns, report, session
+from benchmarks.measuring import drain, in_turns, record, report, session
 
 ALIKE = {"TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1", "TF_ENABLE_ONEDNN_OPTS": "1"}
+PEERS_SETTINGS = {"spark.python.worker.reuse": "false"}  # it needs a fresh Python for each run
 ROUNDS = 3
 
 
@@ -133,35 +134,58 @@ def steps(folder):
             f"the peer, {ms['alone cnn'] / cnn:.2f}x one core; converter "
             f"{ms[f'{flavour} converter against memory']:.2f}x memory"
         )
+    record("a step of a small model", ms["peer mlp"] / ms["keras mlp"])
 
 
-def all_reduce():
-    import tensorflow as tf
+def first_step():
+    """The time at which a small model has taken its first step."""
+    import tf_keras
 
     assert ALIKE.items() <= os.environ.items()
-    strategy = tf.distribute.get_strategy()
-    return float(strategy.reduce("SUM", strategy.run(lambda: tf.constant(1.0)), None))
+    model = tf_keras.Sequential([tf_keras.Input([784]), tf_keras.layers.Dense(10)])
+    model.compile("sgd", "mse")
+    model.fit(np.ones((8, 784)), np.ones((8, 10)), verbose=0)
+    return time.time()
+
+
+def until_first_step(runner):
+    start = time.time()
+    return runner.run(first_step) - start
 
 
 def launch():
     for slots in (2, 8):
-        runners = {"peer": peer(slots), "ours": sparktf.MirroredStrategyRunner(num_slots=slots)}
-        took = in_turns(
-            {name: lambda r=runner: r.run(all_reduce) for name, runner in runners.items()}
-        )
+        took = {"peer": [], "first": [], "second": []}
+        for _ in range(ROUNDS if slots == 2 else 1):
+            with new_session(PEERS_SETTINGS):
+                took["peer"].append(until_first_step(peer(slots)))
+            with new_session():
+                for which in ("first", "second"):
+                    runner = sparktf.MirroredStrategyRunner(num_slots=slots)
+                    took[which].append(until_first_step(runner))
+        peers, first, second = map(statistics.median, took.values())
         report(
-            f"launch of {slots}: {took['ours']:.1f} s, peer {took['peer']:.1f} s, "
-            f"ratio {took['ours'] / took['peer']:.2f}"
+            f"until the first step on {slots} slots: peer {peers:.1f} s; first run {first:.1f} s, "
+            f"{first / peers:.2f}x; second run {second:.1f} s, {second / first:.2f}x the first"
         )
+        if slots == 2:
+            record("launching a second run", peers / second)
+
+
+def new_session(settings=()):
+    """With Spark's own start behind it."""
+    variables = {f"spark.executorEnv.{name}": value for name, value in ALIKE.items()}
+    spark = session(
+        "local[8]", {**variables, "spark.python.worker.reuse": "true", **dict(settings)}
+    )
+    drain(spark.range(0, 8, 1, 8).mapInArrow(lambda batches: batches, "id long"))
+    return spark
 
 
 if __name__ == "__main__":
-    # The peer needs a fresh Python worker for each run; ours always starts one.
-    settings = {f"spark.executorEnv.{name}": value for name, value in ALIKE.items()}
-    session("local[8]", {**settings, "spark.python.worker.reuse": "false"})
     parts = sys.argv[1:] or ["steps", "launch"]
     if "steps" in parts:
-        with tempfile.TemporaryDirectory() as scratch:
+        with new_session(PEERS_SETTINGS), tempfile.TemporaryDirectory() as scratch:
             steps(scratch)
     if "launch" in parts:
         launch()
