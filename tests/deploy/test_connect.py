@@ -29,6 +29,7 @@ def both(train):
 runner = sparktf.MirroredStrategyRunner(num_slots=3, min_slots=1, startup_timeout=100)
 for model in runner.run(both, train=df):
     main_job.check(df, model)
+main_job.check(converter, model, keep="id")
 assert df.select(sparktf.predict_udf(model)("x")).first()[0] > 0
 large = keras.Sequential([keras.Input([], dtype="int64"), keras.layers.Embedding(*table.shape)])
 large.set_weights([table])

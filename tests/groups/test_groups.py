@@ -87,7 +87,7 @@ def test_when_every_group_fails_that_is_an_error():
         sparktf.fit_by_group(sales(), "year", lambda rows: None)
 
 
-def test_the_sample_of_version_1_scores_with_preprocessing(spark):
+def test_the_sample_of_version_1_scores_with_preprocessing(spark, tmp_path):
     stored = spark.read.parquet(str(ROOT / "tests/formats/group-models-1"))
     df = spark.sql("select * from values (1, '2'), (2, '2'), (3, '2') as t(shop, text)")
 
@@ -96,8 +96,10 @@ def test_the_sample_of_version_1_scores_with_preprocessing(spark):
 
         return tf.strings.to_number(text)
 
-    scored = sparktf.score(df, stored, by="shop", inputs="text", preprocess=number)
-    assert {row.shop: row.prediction for row in scored.collect()} == {1: 2.0, 2: 4.0, 3: None}
+    df.write.parquet(str(tmp_path / "rows"))
+    for rows, keep in ((df, None), (tmp_path / "rows", "shop")):
+        scored = sparktf.score(rows, stored, by="shop", inputs="text", preprocess=number, keep=keep)
+        assert {row.shop: row.prediction for row in scored.collect()} == {1: 2.0, 2: 4.0, 3: None}
 
 
 def test_wrong_arguments(spark):

@@ -99,6 +99,9 @@ def a_killed_container_with_checkpoints_on_s3_and_curves_on_hdfs(spark, root):
     saved = ("/data/model.keras", "s3a://lake/model.keras", "hdfs:///data/exported")
     for path in (*saved, root / "local.keras"):
         main_job.check(df, path)
+    for url in ("hdfs:///data/to-score", "s3a://lake/to-score"):
+        df.write.mode("overwrite").parquet(url)
+        main_job.check(url, model, keep="id")
 
 
 def pipeline_stages(spark, root):

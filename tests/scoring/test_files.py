@@ -77,6 +77,7 @@ def test_the_types_of_other_writers(spark, model, tmp_path):
         assert_same(sparktf.score(url, model[0]), sparktf.score(spark.read.parquet(url), model[0]))
 
 
+@pytest.mark.slow
 def test_keep_on_files_converters_and_dataframes(spark, model, tmp_path):
     path, kernel, bias = model
     rows = pa.table({"x": pa.array(X.tolist()), "prediction": np.ones(600), "id": np.arange(600)})

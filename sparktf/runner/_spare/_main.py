@@ -125,13 +125,13 @@ def _become_child(
     reply, *moved = (_moved(one, above) for one in (connection.detach(), *descriptors))
     if any(os.path.lexists(f"/proc/self/fd/{n}") for n in request.numbers if n > 2):
         os._exit(0)  # an import keeps a file open under that number
+    _reopen_files(except_for=moved)
     if os.fork():
         os.dup2(reply, 1)
         os.execv(sys.executable, [sys.executable, "-I", "-S", "-c", _WAITER, *request.arguments])
     os.setsid()
     os.write(reply, f"{os.getpid()}\n".encode())
     os.close(reply)
-    _reopen_files(except_for=moved)
     for descriptor, number in zip(moved, request.numbers, strict=True):
         os.dup2(descriptor, number)
         os.close(descriptor)

@@ -10,7 +10,7 @@ from tests.io.reading import orders
 RELEASED = Path(__file__).parents[2] / "formats" / "row_orders.json"
 
 
-@pytest.mark.parametrize("local_copy", ["1", "0"])
+@pytest.mark.parametrize("local_copy", ["1", pytest.param("0", marks=pytest.mark.slow)])
 def test_whole_rows_come_in_the_released_order(tmp_path, monkeypatch, local_copy):
     monkeypatch.setenv("SPARKTF_LOCAL_COPY", local_copy)
     rows, found = orders.frame(), {}
