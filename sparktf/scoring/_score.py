@@ -85,9 +85,7 @@ def score(
     groups = first = None
     if by is not None or dataframes.is_dataframe(model):
         if isinstance(rows, FileRows):  # Spark must bring each key's rows together
-            named = (
-                [] if inputs is None or by is None else [*column_names(inputs), *column_names(by)]
-            )
+            named = inputs is not None and by and [*column_names(inputs), *column_names(by)]
             rows = rows.frame(list(dict.fromkeys([*kept, *(named or rows.columns)])))
         groups = GroupModels(rows, model, by)
         model = groups.description()
@@ -206,9 +204,8 @@ def _with_column(
     arrow_udf = dataframes.arrow_udf()
     if arrow_udf is not None:  # only the model's columns cross into Python
         udf = arrow_udf(predict, kind)
-        return dataframes.as_rows(df, names[0]).withColumn(
-            name, udf(*map(dataframes.column, names))
-        )
+        rows = dataframes.as_rows(df, names[0])
+        return rows.withColumn(name, udf(*map(dataframes.column, names)))
     positions = [df.columns.index(column) for column in names]
 
     def append(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

@@ -103,7 +103,7 @@ def plan_rounds(nodes: Iterable[Node]) -> list[list[Node]]:
     return [sorted(rounds[at], key=lambda node: node.stage) for at in sorted(rounds)]
 
 
-class Step:
+class StepFacts:
     """What a schedule needs to know of a traced step. Its ops go by their numbers."""
 
     def __init__(self, graph: Graph, compression: str | None) -> None:
@@ -128,7 +128,7 @@ class Schedule:
     With `step`, the outermost function's last output is the seconds that it waited for them.
     """
 
-    def __init__(self, name: str, step: Step | None = None) -> None:
+    def __init__(self, name: str, step: StepFacts | None = None) -> None:
         self._name, self._step = name, step
         self._seconds: list[Ref] = []
         self._sites = 0
@@ -173,17 +173,11 @@ class Schedule:
 
     def _type_sent(self, request: Node) -> tf.DType:
         """Losses, metrics and batch statistics are never compressed."""
-        step, is_large = self._step, request.facts.usual >= _FEWEST_COMPRESSED
-        is_gradient = step is not None and int(request.stage) in step.gradients
-        if (
-            step
-            and step.compression
-            and is_gradient
-            and is_large
-            and request.dtypes[0] == tf.float32
-        ):
-            return step.compression
-        return request.dtypes[0]
+        step, dtype = self._step, request.dtypes[0]
+        if step is None or not step.compression or int(request.stage) not in step.gradients:
+            return dtype
+        is_large = request.facts.usual >= _FEWEST_COMPRESSED
+        return step.compression if is_large and dtype == tf.float32 else dtype
 
     def _time(self, received: Node, inputs: Sequence[Node]) -> None:
         """From when all is computed that a round sends, until its last collective has ended."""

@@ -127,7 +127,7 @@ class Program:
         refs = [f.argument(op.dtypes[0], s) for op, s in zip(graph.arguments, shapes, strict=True)]
         given = [Value(ref, measured(ref, shape)) for ref, shape in zip(refs, shapes, strict=True)]
         counters: dict[Op, Ref] = {}
-        schedule = Schedule(self._name, _exchanges.Step(graph, self._options.compression))
+        schedule = Schedule(self._name, _exchanges.StepFacts(graph, self._options.compression))
 
         def counter(op: Op) -> Ref:
             return counters.setdefault(op, f.argument(tf.resource))

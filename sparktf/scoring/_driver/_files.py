@@ -19,6 +19,7 @@ from sparktf.io._schema import require_columns
 
 _TASK_BYTES = 128 << 20  # of files, as in Spark's own scan
 _FEWEST_TASK_ROWS = 256
+_TASKS_A_GROUP = 4  # each decodes a row group from its start
 _BATCH_ROWS, _BATCH_FILE_BYTES = 10_000, 2 << 20
 
 #: From a batch of the columns that were read, the columns that go to Spark.
@@ -72,8 +73,9 @@ class FileRows:
         """A lazy DataFrame, in the order of the files' rows. `names` may repeat."""
         spark, source = self.sparkSession, self._source
         size = sum(file.size for file in source.files)
-        tasks = max(jobs.parallelism(spark), math.ceil(size / _TASK_BYTES))
-        tasks = max(min(tasks, source.rows // _FEWEST_TASK_ROWS), math.ceil(size / _TASK_BYTES))
+        groups = sum(len(file.group_rows) for file in source.files)
+        most = min(source.rows // _FEWEST_TASK_ROWS, _TASKS_A_GROUP * groups)
+        tasks = max(min(jobs.parallelism(spark), most), math.ceil(size / _TASK_BYTES))
         rows = min(max(_BATCH_FILE_BYTES * source.rows // size, 1), _BATCH_ROWS)
         read = functools.partial(_read, source, self._arrow_schema(names), tasks=tasks, rows=rows)
         shipping.prepare(spark)
