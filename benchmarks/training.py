@@ -21,6 +21,7 @@ from benchmarks.measuring import drain, in_turns, record, report, session
 
 ALIKE = {"TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1", "TF_ENABLE_ONEDNN_OPTS": "1"}
 PEERS_SETTINGS = {"spark.python.worker.reuse": "false"}  # it needs a fresh Python for each run
+TF_KERAS = {"TF_USE_LEGACY_KERAS": "1"}
 ROUNDS = 3
 
 
@@ -157,11 +158,11 @@ def launch():
     for slots in (2, 8):
         took = {"peer": [], "first": [], "second": []}
         for _ in range(ROUNDS if slots == 2 else 1):
-            with new_session(PEERS_SETTINGS):
+            with new_session({**PEERS_SETTINGS, "spark.executorEnv.TF_USE_LEGACY_KERAS": "1"}):
                 took["peer"].append(until_first_step(peer(slots)))
             with new_session():
                 for which in ("first", "second"):
-                    runner = sparktf.MirroredStrategyRunner(num_slots=slots)
+                    runner = sparktf.MirroredStrategyRunner(num_slots=slots, env=TF_KERAS)
                     took[which].append(until_first_step(runner))
         peers, first, second = map(statistics.median, took.values())
         report(
