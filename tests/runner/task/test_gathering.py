@@ -1,0 +1,23 @@
+import socket
+import types
+
+import pytest
+
+from sparktf.runner._task._gathering import QuickGather
+
+
+def test_sparks_barrier_answers_where_the_driver_cannot_be_reached():
+    def barrier(text):
+        if text == "second":
+            raise RuntimeError("the stage was cancelled")
+        return [text, "theirs"]
+
+    with socket.socket() as refusing:  # bound, and not listening
+        refusing.bind(("127.0.0.1", 0))
+        topology = types.SimpleNamespace(roles=["worker"] * 2)
+        job = types.SimpleNamespace(driver=refusing.getsockname(), secret=b"s", topology=topology)
+        gather = QuickGather(job, 0, barrier)
+        assert gather("first") == ["first", "theirs"]
+        with pytest.raises(RuntimeError, match="cancelled"):
+            gather("second")
+        gather.close()
