@@ -16,7 +16,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_type
 
-from sparktf._platform import dataframes, sessions, storage
+from sparktf._platform import dataframes, keys, sessions, storage
 from sparktf.errors import DataError
 from sparktf.io import SparkDatasetConverter
 from sparktf.io._schema import require_columns, require_fill
@@ -85,7 +85,7 @@ def score(
     groups = first = None
     if by is not None or dataframes.is_dataframe(model):
         if isinstance(rows, FileRows):  # Spark must bring each key's rows together
-            named = inputs is not None and by and [*column_names(inputs), *column_names(by)]
+            named = inputs is not None and by and [*column_names(inputs), *keys.names("by", by)]
             rows = rows.frame(list(dict.fromkeys([*kept, *(named or rows.columns)])))
         groups = GroupModels(rows, model, by)
         model = groups.description()
@@ -145,11 +145,9 @@ def _rows_of(df: object) -> DataFrame | FileRows:
 
 
 def _kept_columns(keep: str | Sequence[str], present: Sequence[str]) -> list[str]:
-    if not isinstance(keep, (str, list, tuple)):
-        raise TypeError(f"keep must be a column's name or a list of names, not {keep!r}.")
-    kept = [keep] if isinstance(keep, str) else list(keep)
+    kept = [] if isinstance(keep, (list, tuple)) and not keep else keys.names("keep", keep)
     require_columns(kept, present)
-    return list(dict.fromkeys(kept))
+    return kept
 
 
 def _identifier(df: DataFrame | FileRows, inputs: Sequence[str]) -> str | None:

@@ -63,7 +63,7 @@ class MirroredSteps:
         self._ownership = Ownership(data, group)
         data.own = self._ownership.own
         self.workers, self.layout = group.workers, _layout(data, group.workers.count, training)
-        dataset, self._options, self._exact = data.adapted.dataset, options, options.exact
+        dataset, self._options = data.adapted.dataset, options
         self._spec = dataset.element_spec
         self._fixed_rows = fixed_rows(self._spec)
         self._columns = Columns(component_specs(scaled_spec(self._spec, None)))
@@ -80,6 +80,10 @@ class MirroredSteps:
         self._stop_attribute = "stop_training" if training else "stop_evaluating"
         self._asks_to_stop = tf.one_hot(STOP, self._columns.width, dtype=tf.int32)
 
+    @property
+    def _exact(self) -> bool:
+        return self._options.exact
+
     def build(self) -> None:
         try:
             self._step = self._traced(self.workers.count)
@@ -88,7 +92,7 @@ class MirroredSteps:
                 self._exact and self._input.own and self._fixed_rows and self.workers.count > 1
             ):
                 raise
-            self._exact = False
+            self._options = replace(self._options, exact=False)
             self._step = self._traced(self.workers.count)
             warn_once(
                 f"The model takes one worker's batch of {self._fixed_rows} rows, and not all "
@@ -102,8 +106,7 @@ class MirroredSteps:
             spec = scaled_spec(self._spec, workers if own else 1)
         else:
             spec = scaled_spec(self._spec, 1, len(group.devices) if own else group.size)
-        options = replace(self._options, exact=self._exact)
-        return step_of(self._keras, self._model, self._training, spec, options)
+        return step_of(self._keras, self._model, self._training, spec, self._options)
 
     def epoch(self, limit: int | None) -> StepStream:
         if self._iterator is None and limit != 0:

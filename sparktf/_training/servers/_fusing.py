@@ -14,6 +14,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from sparktf._training.step import names_function
+
 _ALONE_BYTES = 1 << 20  # copying more takes longer than a call
 _WORKER = ""
 
@@ -64,14 +66,14 @@ def _places(
         beside = [
             by_name.get(name.decode().removeprefix("loc:@")) for name in op.colocation_groups()
         ]
-        handles = [] if _has_function(op) else [t.op for t in op.inputs if t.dtype == tf.resource]
+        handles = (
+            []
+            if names_function(op.node_def.attr)
+            else [t.op for t in op.inputs if t.dtype == tf.resource]
+        )
         found = [captured.get(op), *map(places.get, [*handles, *beside]), _server(op.device)]
         places[op] = next(filter(None, found), _WORKER)
     return places
-
-
-def _has_function(op: tf.Operation) -> bool:
-    return any(value.HasField("func") or value.list.func for value in op.node_def.attr.values())
 
 
 def _rounds(ops: Sequence[tf.Operation], places: dict[tf.Operation, str]) -> dict[Any, int]:
@@ -84,7 +86,9 @@ def _rounds(ops: Sequence[tf.Operation], places: dict[tf.Operation, str]) -> dic
     latest: dict[Hashable, tf.Operation] = {}
     for op in ops:
         keys = list(_state_used(op))
-        may_use_any = _has_function(op) or any(t.dtype == tf.variant for t in op.inputs)
+        may_use_any = names_function(op.node_def.attr) or any(
+            t.dtype == tf.variant for t in op.inputs
+        )
         earlier = [latest[key] for key in (latest if may_use_any else keys) if key in latest]
         earlier += [latest["any"]] if keys and "any" in latest else []
         before = [*(tensor.op for tensor in op.inputs), *op.control_inputs, *earlier]

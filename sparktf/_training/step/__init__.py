@@ -2,6 +2,7 @@
 
 from sparktf._training.step._components import assemble, component_specs, components_of
 from sparktf._training.step._first_rows import rows_of_result
+from sparktf._training.step._graph import names_function
 from sparktf._training.step._ids import Lookup, TableUse, arguments_returned, lookups_of
 from sparktf._training.step._layout import (
     FINGERPRINT,
@@ -36,6 +37,7 @@ __all__ = [
     "component_specs",
     "components_of",
     "lookups_of",
+    "names_function",
     "patch_tracing",
     "rows_of_result",
     "step_of",

@@ -12,7 +12,7 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
 from sparktf._training.step._exchanges import collectives
 from sparktf._training.step._function import Definition, Function, Node, call_attrs
-from sparktf._training.step._graph import Op, definition
+from sparktf._training.step._graph import Op, definition, names_function
 
 # Compiled, a lookup would take another row for an id that is out of range, an update of a few rows
 # might copy the table, a check would be dropped, and a random op would ignore its seed.
@@ -46,8 +46,8 @@ def mark(step: Definition) -> None:
 
 def _may_compile(node: Node) -> bool:
     """A branch or a loop has its own ops marked."""
-    has_function = any(value.HasField("func") or value.list.func for value in node.attrs.values())
-    return definition(node.type) is not None and not (has_function or _LEFT_ALONE.search(node.type))
+    is_left_alone = names_function(node.attrs) or _LEFT_ALONE.search(node.type)
+    return definition(node.type) is not None and not is_left_alone
 
 
 def _compile_alone(node: Node) -> None:

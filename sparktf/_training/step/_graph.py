@@ -202,6 +202,11 @@ def _shape(tensor: tf.Tensor) -> Shape:
     return None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
 
 
+def names_function(attrs: Mapping[str, AttrValue]) -> bool:
+    """Whether an op with these attributes calls a function, as a branch or a loop does."""
+    return any(value.HasField("func") or value.list.func for value in attrs.values())
+
+
 def writes_variable(op: Op) -> bool:
     inner = (other for body in op.bodies for other in body.ops)
     return op.type.startswith(_WRITES) or any(map(writes_variable, inner))

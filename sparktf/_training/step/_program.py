@@ -59,6 +59,7 @@ class Program:
         self._captures.agree(graph)
         self._captured = [self._captures.on_device(at) for at in range(len(group.devices))]
         _costs.mark_updates(graph, self._captures.totals)
+        self._facts = _exchanges.StepFacts(graph, options.compression)
         self._columns = columns
         self._functions: dict[Layout, Callable[..., list[Any]]] = {}
         self._lasting = _random.keeps_state_in_ops(graph)  # which a new function would lose
@@ -127,7 +128,7 @@ class Program:
         refs = [f.argument(op.dtypes[0], s) for op, s in zip(graph.arguments, shapes, strict=True)]
         given = [Value(ref, measured(ref, shape)) for ref, shape in zip(refs, shapes, strict=True)]
         counters: dict[Op, Ref] = {}
-        schedule = Schedule(self._name, _exchanges.StepFacts(graph, self._options.compression))
+        schedule = Schedule(self._name, self._facts)
 
         def counter(op: Op) -> Ref:
             return counters.setdefault(op, f.argument(tf.resource))

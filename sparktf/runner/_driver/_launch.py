@@ -45,7 +45,7 @@ class _Listener:
         self._console = Console()
         self._described = 0.0
         self._lock = threading.Lock()
-        self._gathering: dict[str, dict[int, tuple[Channel, str]]] = {}
+        self._gathering: dict[int, dict[int, tuple[Channel, str]]] = {}
         self._server = Server(host, secret, self._serve)
         self.address = (host, self._server.port)
 

@@ -11,8 +11,6 @@ import threading
 from collections.abc import Callable
 from concurrent import futures
 
-from pyspark import TaskContext
-
 from sparktf.runner._protocol import Channel, Job
 
 
@@ -24,16 +22,20 @@ class QuickGather:
 
     def __call__(self, text: str) -> list[str]:
         self._calls.append(self._in_order.submit(self._barrier, text))
-        task, relayed = TaskContext.get(), futures.Future[list[str]]()
-        name = f"{task and task.stageId()} {task and task.attemptNumber()} {len(self._calls)}"
-        threading.Thread(target=self._ask_driver, args=(name, text, relayed), daemon=True).start()
+        relayed, number = futures.Future[list[str]](), len(self._calls)
+        threading.Thread(target=self._ask_driver, args=(number, text, relayed), daemon=True).start()
         done, _ = futures.wait([self._calls[-1], relayed], return_when=futures.FIRST_COMPLETED)
         return done.pop().result()
 
-    def _ask_driver(self, name: str, text: str, answer: futures.Future[list[str]]) -> None:
+    def _ask_driver(self, number: int, text: str, answer: futures.Future[list[str]]) -> None:
         job = self._job
         assert job.driver is not None
-        asked = {"gather": name, "rank": self._rank, "tasks": len(job.topology.roles), "text": text}
+        asked = {
+            "gather": number,
+            "rank": self._rank,
+            "tasks": len(job.topology.roles),
+            "text": text,
+        }
         with (
             contextlib.suppress(OSError),
             contextlib.closing(Channel.connect(job.driver, job.secret, 5.0)) as channel,
