@@ -9,7 +9,7 @@ import lazy_loader
 if TYPE_CHECKING:
     from sparktf import ml, optimizers
     from sparktf._context import WorkerContext, context
-    from sparktf._groups import fit_by_group
+    from sparktf._groups._driver import fit_by_group
     from sparktf.deploy import doctor
     from sparktf.errors import ClusterError, DataError, SparkTFError, TrainingError
     from sparktf.io import (
@@ -35,7 +35,7 @@ else:  # every task and every child imports this package, and needs little of it
         __name__,
         submodules=["deploy", "errors", "io", "ml", "optimizers", "recommend", "runner", "scoring"],
         submod_attrs={
-            "_groups": ["fit_by_group"],
+            "_groups._driver": ["fit_by_group"],
             "_context": ["WorkerContext", "context"],
             "deploy": ["doctor"],
             "errors": ["ClusterError", "DataError", "SparkTFError", "TrainingError"],

@@ -38,5 +38,10 @@ def state_of(variable: object) -> TrainState:
     return getattr(variable, _ATTRIBUTE, _UNKNOWN)
 
 
+def shards_of(variable: object) -> Any:
+    """None unless it is a sharded table, or the handle of one."""
+    return state_of(variable).shards
+
+
 def note_state(variable: object, **changes: Any) -> None:
     vars(variable)[_ATTRIBUTE] = replace(state_of(variable), **changes)

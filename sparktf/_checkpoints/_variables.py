@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from sparktf._checkpoints import _files
 from sparktf._checkpoints._files import Array, RowRun
 from sparktf._compat._flavour import KerasFlavour, Model
-from sparktf._train_state import state_of
+from sparktf._train_state import shards_of
 
 
 def numeric_variables(variables: Sequence[tf.Variable]) -> list[Any]:
@@ -41,17 +41,13 @@ def write_variable(variable: tf.Variable, value: NDArray[Any]) -> None:
     variable.assign(tf.cast(value, variable.dtype))
 
 
-def is_sharded(variable: tf.Variable) -> bool:
-    return state_of(variable).shards is not None
-
-
 def stored_dtype(variable: tf.Variable) -> np.dtype[Any]:
     return np.dtype(np.float32 if variable.dtype == tf.bfloat16 else variable.dtype.as_numpy_dtype)
 
 
 def _held(variable: tf.Variable) -> tuple[int, tf.Variable] | None:
     """The number of this worker's first row, and its rows. None for a variable on a server."""
-    if (shards := state_of(variable).shards) is not None:
+    if (shards := shards_of(variable)) is not None:
         return shards.start, shards.part
     return None if "/job:ps/" in handles_of(variable)[0].device else (0, variable)
 
@@ -98,7 +94,7 @@ def digest_of_variable(variable: tf.Variable) -> int:
 def load(variable: tf.Variable, array: Array, moved: NDArray[np.int64] | None = None) -> None:
     """Each row goes to its own place, or to that in `moved`. A worker reads only what it holds."""
     held = _held(variable)
-    is_small = not isinstance(array, _files.StoredArray) and not is_sharded(variable)
+    is_small = not isinstance(array, _files.StoredArray) and not shards_of(variable)
     if not held or (is_small and moved is None and array.shape == variable.shape):
         write_variable(variable, _files.whole(array))
         return

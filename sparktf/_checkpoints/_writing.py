@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 
 from sparktf._checkpoints import _files, _variables
 from sparktf._platform import storage
+from sparktf._train_state import shards_of
 from sparktf.errors import SparkTFError
 
 _AT_ONCE_BYTES = 64 << 20  # so small a part is written before the next step
@@ -163,7 +164,7 @@ def collect(
     replicated = []
     for name, variable in variables.items():
         shape, dtype = tuple(variable.shape), _variables.stored_dtype(variable)
-        if _variables.is_sharded(variable):
+        if shards_of(variable):
             large[name] = LargeArray(shape, dtype, _variables.read_rows(variable))
         elif None not in shape and math.prod(shape) * dtype.itemsize >= _LARGE_BYTES:
             replicated.append(name)

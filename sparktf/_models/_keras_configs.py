@@ -7,7 +7,8 @@ import threading
 import types
 from typing import Any
 
-from sparktf._models._tensorflow_objects import shards_of
+from sparktf._models._tensorflow_objects import variable_of
+from sparktf._train_state import shards_of
 
 _PACKAGES = ("keras.", "tf_keras.")
 _swapping = threading.Lock()
@@ -96,10 +97,8 @@ def _state(layer: Any) -> dict[str, Any]:
             state["vocabulary"] = (layer.get_vocabulary(), weights)
     elif type(vars(layer).get("embeddings")).__name__ == "ShardedVariable":
         state["variables"] = {"0": layer.embeddings.numpy()}
-    elif hasattr(layer, "embeddings_initializer") and list(
-        map(bool, map(shards_of, layer.weights))
-    ) == [True]:
-        state["variables"] = {"0": shards_of(layer.weights[0])}
+    elif (shards := _shards_of_embedding(layer)) is not None:
+        state["variables"] = {"0": shards}
     elif not hasattr(layer, "_lookup_layer"):
         variables: dict[str, Any] = {}
         layer.save_own_variables(variables)
@@ -108,6 +107,12 @@ def _state(layer: Any) -> dict[str, Any]:
             for key, value in variables.items()
         }
     return state
+
+
+def _shards_of_embedding(layer: Any) -> Any:
+    if not hasattr(layer, "embeddings_initializer") or len(layer.weights) != 1:
+        return None
+    return shards_of(variable_of(layer.weights[0]))
 
 
 def _built(made: tuple[Any, ...], states: list[Any]) -> Any:

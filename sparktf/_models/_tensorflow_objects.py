@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from sparktf._train_state import state_of
+from sparktf._train_state import shards_of
 
 _LARGEST_DATASET = 5_000_000
 
 
-def shards_of(weight: Any) -> Any:
-    """None unless it is a sharded table. Pickled, the shards come back as one array."""
-    variable = weight if isinstance(weight, tf.Variable) else getattr(weight, "value", None)
-    return state_of(variable).shards
+def variable_of(weight: Any) -> Any:
+    """TensorFlow's variable, which Keras 3 wraps."""
+    return weight if isinstance(weight, tf.Variable) else getattr(weight, "value", None)
 
 
 def value_of(weight: Any) -> Any:
-    return shards_of(weight) or np.asarray(weight.numpy())
+    """A sharded table is given as its shards, which come back from a pickle as one array."""
+    return shards_of(variable_of(weight)) or np.asarray(weight.numpy())
 
 
 def reduce(value: Any) -> tuple[Any, ...] | None:

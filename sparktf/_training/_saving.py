@@ -29,9 +29,9 @@ from sparktf._compat._flavour import Model, flavour_name, load_flavour, plain_va
 from sparktf._compat._patches import Patch
 from sparktf._models._pickling import to_bytes
 from sparktf._platform import saved_files, storage
-from sparktf._train_state import state_of
+from sparktf._train_state import shards_of, state_of
 from sparktf._training.workers._scope import scope
-from sparktf._training.workers._shards import has_sharded_tables, shards_of
+from sparktf._training.workers._shards import has_sharded_tables
 from sparktf._training.workers._weights import require_no_drift
 from sparktf._training.workers._workers import all_workers, from_each
 

@@ -25,11 +25,11 @@ from sparktf._checkpoints._variables import write_rows
 from sparktf._compat._checking import Stock, check_library, replace
 from sparktf._compat._flavour import Embedding, plain_variables
 from sparktf._compat._patches import Feature, Patch
-from sparktf._train_state import note_state
+from sparktf._train_state import note_state, shards_of
 from sparktf._training.step._program import warn_once
 from sparktf._training.step._rewriter import rows_of_result
 from sparktf._training.workers._scope import is_in_step, scope
-from sparktf._training.workers._shards import Shards, free_unused_tables, shards_of
+from sparktf._training.workers._shards import Shards, free_unused_tables
 from sparktf._training.workers._workers import all_workers, require_same
 from sparktf.errors import SparkTFError
 

@@ -36,12 +36,12 @@ _WAITER = "import os; print(os.waitstatus_to_exitcode(os.wait()[1]))"
 def main() -> None:
     os.setpgid(0, 0)  # Ctrl-C in a terminal is for the driver
     listener = socket.socket(fileno=int(sys.argv[1]))
-    owner, group, idle = psutil.Process(int(sys.argv[2])), sys.argv[3], float(sys.argv[4])
+    owner, prefix, idle = psutil.Process(int(sys.argv[2])), sys.argv[3], float(sys.argv[4])
     printed = _import_quietly()
     if _has_started_a_device():
         return
     with listener:
-        found = _serve(listener, owner, group, idle)
+        found = _serve(listener, owner, prefix, idle)
     if found is None:
         os._exit(0)
     connection, request, descriptors = found
@@ -79,7 +79,7 @@ def _has_started_a_device() -> bool:
 
 
 def _serve(
-    listener: socket.socket, owner: psutil.Process, group: str, idle: float
+    listener: socket.socket, owner: psutil.Process, prefix: str, idle: float
 ) -> tuple[socket.socket, ForkRequest, list[int]] | None:
     """It returns a request in each fork, and None in the fork server when that is to leave."""
     imported, used = set(sys.modules) - _AT_START, time.monotonic()
@@ -94,7 +94,7 @@ def _serve(
             connection.close()
         elif _has_children():
             used = time.monotonic()
-        elif time.monotonic() - used > idle or _has_successor(listener, group):
+        elif time.monotonic() - used > idle or _has_successor(listener, prefix):
             break
     return None
 
@@ -113,11 +113,11 @@ def _has_children() -> bool:
     return False
 
 
-def _has_successor(listener: socket.socket, group: str) -> bool:
+def _has_successor(listener: socket.socket, prefix: str) -> bool:
     """Runs with ever new variables would otherwise leave a fork server each."""
-    own, prefix = b"@" + listener.getsockname()[1:], f"@{group}".encode()
+    own, start = b"@" + listener.getsockname()[1:], f"@{prefix}".encode()
     names = Path("/proc/net/unix").read_bytes().split()
-    return any(name.startswith(prefix) and name != own for name in names)
+    return any(name.startswith(start) and name != own for name in names)
 
 
 def _become_child(

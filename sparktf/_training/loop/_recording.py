@@ -18,12 +18,12 @@ from sparktf._checkpoints._variables import besides, read_rows, read_variable
 from sparktf._checkpoints._warm_start import WarmStart
 from sparktf._compat._flavour import BatchSource, Examples, KerasFlavour, Model, Tensors
 from sparktf._models._pickling import pickle_digest, to_bytes
+from sparktf._train_state import shards_of
 from sparktf._training.loop._call import Steps
 from sparktf._training.loop._inputs import InputData, has_rows, of_arrays
 from sparktf._training.loop._pipelines import pipeline_identity
 from sparktf._training.step._digest import NotKnown, digest_of_function, digest_of_parts
 from sparktf._training.workers._scope import is_total
-from sparktf._training.workers._shards import shards_of
 from sparktf._training.workers._workers import Workers, from_each
 from sparktf.io._parquet._source import ParquetSource
 from sparktf.io._reading._contents import Digest, digest_of, digest_of_rows, start_digest

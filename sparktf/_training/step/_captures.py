@@ -8,10 +8,11 @@ import tensorflow as tf
 
 from sparktf._checkpoints._variables import HashTable, handles_of
 from sparktf._compat._flavour import plain_variables
+from sparktf._train_state import shards_of
 from sparktf._training.step import _agreement, _graph
 from sparktf._training.step._graph import Graph, Op, Traced, written_arguments
 from sparktf._training.workers._scope import is_total
-from sparktf._training.workers._shards import Shards, shards_of
+from sparktf._training.workers._shards import Shards
 from sparktf._training.workers._workers import Workers
 
 

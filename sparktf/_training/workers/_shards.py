@@ -20,7 +20,6 @@ from numpy.typing import NDArray
 
 from sparktf._checkpoints._files import chunk_ranges
 from sparktf._checkpoints._variables import write_rows
-from sparktf._train_state import state_of
 from sparktf._training.workers._workers import Workers, all_workers, from_each
 from sparktf.errors import DataError
 
@@ -108,10 +107,6 @@ def beyond_table(name: str, rows: int) -> str:
         f"is beyond the {rows:,} rows of the table {name!r}. Give the Embedding more rows, or "
         "number the ids with a Vocabulary and pass its len() as input_dim."
     )
-
-
-def shards_of(variable: object) -> Shards | None:
-    return state_of(variable).shards
 
 
 def has_sharded_tables() -> bool:

@@ -8,8 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from sparktf._checkpoints._variables import digest_of_variable
-from sparktf._train_state import note_state, state_of
-from sparktf._training.workers._shards import shards_of
+from sparktf._train_state import note_state, shards_of, state_of
 from sparktf._training.workers._workers import Workers, require_same
 from sparktf.errors import SparkTFError
 

@@ -14,7 +14,7 @@ def to_error(
     failure: Failure,
     outcomes: Sequence[Outcome],
     restarts: int,
-    remedy: str = "pass max_restarts and checkpoint_dir",
+    remedy: str | None = "pass max_restarts and checkpoint_dir",
 ) -> SparkTFError:
     """A failure's first line, its stack, and the rest of its message, in at most MAX_LINES."""
     outcome = next((o for o in outcomes if o.rank == failure.rank), None)
@@ -29,7 +29,7 @@ def to_error(
         lines += ["Traceback (most recent call last):", *stack]
     rest = [line for line in rest if line.strip()]
     lines += rest if len(rest) <= 9 else [*rest[:5], "  ...", *rest[-3:]]
-    if failure.kind.is_restartable:
+    if failure.kind.is_restartable and remedy:
         lines.append(
             f"The run was restarted {restarts} times, which is all that max_restarts allows."
             if restarts

@@ -43,17 +43,17 @@ from sparktf.runner._task._output import redactor
 Answer = Callable[..., Any]
 _PRUNING_SECONDS = 10.0
 _log = logging.getLogger("sparktf")
-_MOST_FALSE_STARTS = 2  # groups in a row that were lost before they began an item
+_MOST_FALSE_STARTS = 2  # worker groups in a row that were lost before they began an item
 _LEAVING_SECONDS = 10.0  # for jobs to end by themselves, and then again once they are cancelled
 
 
 @dataclass
 class Attempt:
-    """How a work item went. With no `ending` the group was lost, and `outcomes` say why."""
+    """How a work item went. With no `ending` the worker group was lost, and `outcomes` say why."""
 
     began: bool = False
     ending: Ended | None = None  # rank 0's, unless another rank was pruned
-    is_usable: bool = False  # whether the group can take another
+    is_usable: bool = False  # whether the worker group can take another
     has_grown: bool = False
     outcomes: list[Outcome] = field(default_factory=list)
 
@@ -153,34 +153,35 @@ class WorkFailed(Exception):
 
 @dataclass(frozen=True)
 class Launcher:
-    run: Callable[[int, Mapping[type, Service]], list[Outcome]]  # the job of the group in a place
+    #: Runs the Spark job of the worker group in a place.
+    run: Callable[[int, Mapping[type, Service]], list[Outcome]]
     cancel: Callable[[], None] = lambda: None
     inheriting: Callable[[Any], Any] = lambda target: target  # wraps a thread's target
 
 
 class Pool:
-    """Use as a context manager. Call `run` once for each item, from `groups` threads."""
+    """Use as a context manager. Call `run` once for each item, from `at_once` threads."""
 
     def __init__(
         self,
         job: Job,
         launcher: Launcher,
-        groups: int,
+        at_once: int,
         items: int,
         bar: ProgressBar | None = None,
     ) -> None:
-        self.groups = groups
+        self.at_once = at_once
         self._job, self._launcher, self._items, self._bar = job, launcher, items, bar
         self._lock = threading.RLock()
         self._started: list[WorkerGroup] = []
         self._free: queue.SimpleQueue[WorkerGroup | None] = queue.SimpleQueue()
         self._left = items  # those that have not ended
-        self._kept = groups  # the places whose group has not been dismissed for good
+        self._kept = at_once  # the places whose worker group has not been dismissed for good
         self._error: BaseException | None = None  # once set, no item starts
         self._is_closed = False
         self._threads = [
             threading.Thread(target=launcher.inheriting(self._keep), args=(at,), daemon=True)
-            for at in range(groups)
+            for at in range(at_once)
         ]
 
     def __enter__(self) -> Pool:
@@ -191,14 +192,14 @@ class Pool:
     def __exit__(self, kind: object, *rest: object) -> None:
         self._stop(SparkTFError("The trials were stopped."))
         if kind is None:
-            for group in self._started:
-                group.dismiss()
+            for workers in self._started:
+                workers.dismiss()
             self._join(lambda: None)
         with self._lock:
             self._is_closed = True
-        for group in self._started:
-            group.disconnect()
-            group.lose([])
+        for workers in self._started:
+            workers.disconnect()
+            workers.lose([])
         self._join(self._launcher.cancel)
 
     def _join(self, meanwhile: Callable[[], None]) -> None:
@@ -213,49 +214,51 @@ class Pool:
             self._error = self._error or error
         self._free.put(None)
 
-    def _serve(self, group: WorkerGroup, ready: Ready, channel: Channel) -> None:
+    def _serve(self, workers: WorkerGroup, ready: Ready, channel: Channel) -> None:
         with self._lock:
             if self._is_closed:
                 return
-            group.channels[ready.rank], group.hosts[ready.rank] = channel, ready.host
-            if len(group.channels) == group.size:
-                self._offer(group)
-        channel.listen(functools.partial(group.receive, ready.rank))
+            workers.channels[ready.rank], workers.hosts[ready.rank] = channel, ready.host
+            if len(workers.channels) == workers.size:
+                self._offer(workers)
+        channel.listen(functools.partial(workers.receive, ready.rank))
 
-    def _offer(self, group: WorkerGroup) -> None:
-        """A group that is not needed leaves, so that Spark has its slots back."""
+    def _offer(self, workers: WorkerGroup) -> None:
+        """A worker group that is not needed leaves, so that Spark has its slots back."""
         if self._error is None and self._kept <= self._left:
-            self._free.put(group)
+            self._free.put(workers)
         else:
-            self._kept, group.is_dismissed = self._kept - 1, True
-            group.dismiss()
+            self._kept, workers.is_dismissed = self._kept - 1, True
+            workers.dismiss()
 
     def _keep(self, place: int) -> None:
-        """Start one group after another in this place, while there are items for it."""
+        """Start one worker group after another in this place, while there are items for it."""
         false_starts = 0
         while True:
-            group = WorkerGroup(len(self._job.topology.tasks))
+            workers = WorkerGroup(len(self._job.topology.tasks))
             with self._lock:
-                self._started.append(group)
+                self._started.append(workers)
             try:
-                outcomes = self._launcher.run(place, {Ready: functools.partial(self._serve, group)})
+                outcomes = self._launcher.run(
+                    place, {Ready: functools.partial(self._serve, workers)}
+                )
             except BaseException as error:
                 self._stop(error)
-                group.lose([])
+                workers.lose([])
                 return
-            group.lose(outcomes)
+            workers.lose(outcomes)
             with self._lock:
-                if group.is_dismissed or self._error is not None:
+                if workers.is_dismissed or self._error is not None:
                     return
                 if self._kept > self._left:
                     self._kept -= 1
                     return
-                if group.has_worked:
+                if workers.has_worked:
                     false_starts = 0
                 elif decide(_cause(outcomes), false_starts, _MOST_FALSE_STARTS) == Decision.RESTART:
                     false_starts += 1
                 else:
-                    self._give_up(WorkFailed(_cause(outcomes), outcomes, 0).error)
+                    self._give_up(_errors.to_error(_cause(outcomes), outcomes, 0, remedy=None))
                     return
 
     def _give_up(self, error: SparkTFError) -> None:
@@ -269,12 +272,12 @@ class Pool:
         """Write the item's result to `result`, or raise `Pruned`, `WorkFailed` or `Stopped`."""
         restarts = 0
         while True:
-            group = self._free.get()
-            if group is None or self._error is not None:
+            workers = self._free.get()
+            if workers is None or self._error is not None:
                 self._free.put(None)
                 raise Stopped(self._error)
             result.truncate(result.seek(0))
-            attempt = group.run(item, result, answer)
+            attempt = workers.run(item, result, answer)
             if attempt.ending is not None:
                 break
             if self._error is not None:
@@ -284,7 +287,7 @@ class Pool:
                 if decide(_cause(attempt.outcomes), restarts, most) != Decision.RESTART:
                     break
                 restarts += 1
-        self._count(group, attempt)
+        self._count(workers, attempt)
         ending = attempt.ending
         if ending is None:
             raise WorkFailed(_cause(attempt.outcomes), attempt.outcomes, restarts)
@@ -292,20 +295,20 @@ class Pool:
             raise Pruned(ending.pruned)
         if ending.failure is not None:
             failure = ending.failure.redacted(redactor(self._job.options.env, self._job.secrets()))
-            raise WorkFailed(failure, [Outcome(0, group.hosts[0], failure)], 0)
+            raise WorkFailed(failure, [Outcome(0, workers.hosts[0], failure)], 0)
 
     def require_running(self) -> None:
         """Raise `Stopped` if items are left that cannot run. Optuna drops it for its last."""
         if self._error is not None and self._left:
             raise Stopped(self._error)
 
-    def _count(self, group: WorkerGroup, attempt: Attempt) -> None:
+    def _count(self, workers: WorkerGroup, attempt: Attempt) -> None:
         with self._lock:
             self._left -= 1
             if attempt.has_grown and self._kept <= self._left:
-                group.dismiss()  # and another starts in its place
+                workers.dismiss()  # and another starts in its place
             elif attempt.is_usable:
-                self._offer(group)
+                self._offer(workers)
             done = self._items - self._left
             if self._bar is not None:
                 self._bar.show(f"{done} of {self._items} trials", done / self._items)

@@ -234,16 +234,16 @@ class MirroredStrategyRunner(Runner):
             )
         whole, one = self._plan(), self._plan_for(slots, None)
         tasks = len(one.topology.roles)
-        groups = (
+        at_once = (
             self._num_slots // slots if self._local_mode else len(whole.topology.roles) // tasks
         )
-        fewest = groups * tasks if whole.fewest_tasks is None else max(whole.fewest_tasks, tasks)
+        fewest = at_once * tasks if whole.fewest_tasks is None else max(whole.fewest_tasks, tasks)
         plan = dataclasses.replace(one, asked=whole.asked, fewest_tasks=fewest)
         options = dataclasses.replace(self._options, checkpoint_dir=None)
         with self._timed() as (cleanup, times):
             preparation = Preparation(plan, options, cleanup)
             folder = self._options.checkpoint_dir
-            yield TrialJobs(preparation, groups, slots, times, folder)
+            yield TrialJobs(preparation, at_once, slots, times, folder)
 
     def _plan(self) -> Plan:
         return self._plan_for(self._num_slots, self._min_slots)

@@ -41,7 +41,7 @@ _log = logging.getLogger("sparktf")
 @dataclass(frozen=True)
 class TrialJobs:
     preparation: Preparation
-    groups: int  # the trials that run at once
+    at_once: int  # the trials that run at once
     slots: int  # of each
     times: Times
     checkpoint_dir: str | None
@@ -50,10 +50,10 @@ class TrialJobs:
     def pool(
         self, payload: Payload, trials: int, is_study: bool = False, pruning: Pruning | None = None
     ) -> Iterator[Pool]:
-        spark, groups = self.preparation.plan.spark, min(self.groups, trials)
+        spark, at_once = self.preparation.plan.spark, min(self.at_once, trials)
         job = self.preparation.job(payload, {}, False)
         if job.task_cpus is None:  # a job does not see the others on its host
-            ranks = groups * len(job.topology.tasks)
+            ranks = at_once * len(job.topology.tasks)
             job = replace(job, task_cpus=max(host_cores() // ranks, 1))
         job = replace(job, work=Work(pruning, self.checkpoint_dir is not None and not is_study))
         tag = f"sparktf-{uuid.uuid4().hex}"
@@ -61,10 +61,10 @@ class TrialJobs:
         if spark is not None:
             cancel = functools.partial(_cancel, spark, tag)
             launcher = Launcher(launcher.run, cancel, backend_of(spark).inheriting)
-        text = f"running {trials} {'trial' if trials == 1 else 'trials'}, {groups} at a time."
+        text = f"running {trials} {'trial' if trials == 1 else 'trials'}, {at_once} at a time."
         with (
             _console.progress(text) as bar,
-            Pool(job, launcher, groups, trials, bar) as pool,
+            Pool(job, launcher, at_once, trials, bar) as pool,
         ):
             yield pool
 
@@ -229,7 +229,7 @@ def run_all(
         results = finished.load()
     if waiting := [number for number in range(len(trials)) if number not in results]:
         # The pool closes first, which ends the threads' waits.
-        with ThreadPoolExecutor(jobs.groups) as threads, jobs.pool(payload, len(waiting)) as pool:
+        with ThreadPoolExecutor(jobs.at_once) as threads, jobs.pool(payload, len(waiting)) as pool:
             futures = {n: threads.submit(_run_one, pool, n, keywords[n], finished) for n in waiting}
             try:
                 results |= {number: future.result() for number, future in futures.items()}

@@ -48,7 +48,7 @@ def tune(
         payload = Payload({"train": (fn, converted(data, jobs.preparation.cleanup))})
         # Optuna's own loop runs in a thread, so that an interrupt reaches the pool first.
         with ThreadPoolExecutor(1) as thread, jobs.pool(payload, count, True, pruning) as pool:
-            options = {"n_jobs": pool.groups, "catch": TrainingError}
+            options = {"n_jobs": pool.at_once, "catch": TrainingError}
             try:
                 thread.submit(study.optimize, _objective(pool), count, **options).result()
                 pool.require_running()

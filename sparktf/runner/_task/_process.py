@@ -118,13 +118,13 @@ def ask(
     env = {k: v for k, v in request.env.items() if not k.startswith(_READ_LATER + _SET_BY_IMPORT)}
     # A task's parent is Spark's Python daemon, which ends with the executor or the session.
     owner = psutil.Process(os.getppid() if TaskContext.get() else os.getpid())
-    group = f"sparktf-fork-server-{os.getuid()}-{owner.pid}-{owner.create_time():.2f}-"
-    address = f"\0{group}{_digest(env, shared_path)}"
+    prefix = f"sparktf-fork-server-{os.getuid()}-{owner.pid}-{owner.create_time():.2f}-"
+    address = f"\0{prefix}{_digest(env, shared_path)}"
     # If the address is taken, that is by the fork server or by a task that starts it.
     with socket.socket(socket.AF_UNIX) as listener, contextlib.suppress(OSError):
         listener.bind(address)
         listener.listen(1024)
-        arguments = [str(listener.fileno()), str(owner.pid), group, str(idle)]
+        arguments = [str(listener.fileno()), str(owner.pid), prefix, str(idle)]
         server = launch(env, shared_path, arguments, [listener.fileno()])
         threading.Thread(target=server.wait, daemon=True, name="sparktf-fork-server").start()
     connection = socket.socket(socket.AF_UNIX)

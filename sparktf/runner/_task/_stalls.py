@@ -166,7 +166,7 @@ class StatusClient:
         self._answered.set()
 
     def report(self, status: Status, failure: Failure | None) -> Verdict:
-        """Send this task's status, and return the latest word on the group."""
+        """Send this task's status, and return the latest word on the workers."""
         if self._answered.is_set():
             self._answered.clear()
             with contextlib.suppress(OSError):

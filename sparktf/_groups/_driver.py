@@ -1,43 +1,30 @@
-"""Driver, executor and child process: `fit_by_group`, which trains a model for each group."""
+"""Driver: `fit_by_group`, which trains a model for each group."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import io
 import logging
 import math
-import pickle
-import random
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import IO, Any
+from typing import Any
 
-import numpy as np
-import pyarrow as pa
-from pyspark import TaskContext
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from sparktf._context import Role
+from sparktf._groups._child import fit_one
+from sparktf._groups._task import fit_groups
 from sparktf._options import STALL_TIMEOUT, Options
-from sparktf._platform import arrow, dataframes, folders, jobs, keys, quiet
+from sparktf._platform import dataframes, folders, jobs, keys, quiet
 from sparktf._platform.backends import backend_of
 from sparktf.errors import DataError, TrainingError
-from sparktf.io._reading._rows import Rows
 from sparktf.io._reading._spill import SpillSource
 from sparktf.io._schema._columns import columns_of, folding, ignores_case
-from sparktf.runner._driver._launch import in_this_process
-from sparktf.runner._driver._pool import Launcher, Pool, Stopped, WorkFailed
 from sparktf.runner._driver._preparation import Payload, Plan, Preparation, check_call
-from sparktf.runner._protocol._job import Job, Topology, Work
-from sparktf.runner._protocol._messages import Failure, WorkItem
-from sparktf.runner._task._rows import new_spill
-from sparktf.scoring._serving._servable import to_group_model
-
-_METRICS = pa.map_(pa.string(), pa.float64())
+from sparktf.runner._protocol._job import Topology, Work
 
 _ADDED = {
     "model": T.BinaryType(),
@@ -47,90 +34,6 @@ _ADDED = {
 _GROUPS_A_TASK = 250  # each task starts TensorFlow, and a lost one trains all its groups again
 # Parquet's writer looks at its sizes only every 100 rows, and its readers hold a row group whole.
 _SMALL_ROW_GROUPS = {"parquet.block.size": 8 << 20, "parquet.page.size.row.check.min": 1}
-
-
-def fit_groups(
-    job: Job, empty: SpillSource, positions: Sequence[int], batches: Iterable[pa.RecordBatch]
-) -> Iterator[pa.RecordBatch]:
-    """`positions` are those of the key's columns."""
-    names = [empty.schema.names[at] for at in positions]
-    with new_spill() as spill, _pool(job, spill) as pool:
-        for number, (key, parts) in enumerate(keys.groups(batches, positions)):
-            spill.truncate(spill.seek(0))
-            source = replace(empty, profile=dict(empty.profile), blocks=[])
-            for position, part in enumerate(parts):
-                source.append(spill, 0, position, arrow.serialize(part))
-            source.rows = sum(block.rows for block in source.blocks)
-            source.counts = [source.rows]
-            keywords = pickle.dumps({"source": source, "key": key if len(key) > 1 else key[0]})
-            found = _fit(pool, WorkItem(number, keys.describe(names, key), keywords))
-            columns = [*(part.column(at).slice(0, 1) for at in positions), *found]
-            yield pa.RecordBatch.from_arrays(columns, [str(at) for at in range(len(columns))])
-
-
-def _pool(job: Job, spill: IO[bytes]) -> Pool:
-    task = TaskContext.get()
-    assert task is not None
-    gpus = getattr(task.resources().get(job.topology.gpu_resource), "addresses", [])[:1]
-    topology = replace(job.topology, gpus=(len(gpus),), share_gpu=True)
-    job = replace(job, topology=topology, task_cpus=max(int(task.cpus()), 1))
-    launcher = Launcher(lambda _, services: in_this_process(job, gpus, None, services, spill))
-    return Pool(job, launcher, groups=1, items=sys.maxsize)
-
-
-def _fit(pool: Pool, item: WorkItem) -> list[pa.Array]:
-    """The group's model, metrics and error."""
-    model = metrics = error = None
-    try:
-        pool.run(item, result := io.BytesIO())
-        model, metrics = pickle.loads(result.getvalue())
-    except WorkFailed as failed:
-        error = f"The group with {item.label} {_in_brief(failed.failure)}"
-    except Stopped as stopped:
-        error = f"The group with {item.label} got no worker. {stopped.args[0]}"
-    pairs = None if metrics is None else list(metrics.items())
-    return [
-        pa.array([model], pa.binary()),
-        pa.array([pairs], _METRICS),
-        pa.array([error], pa.string()),
-    ]
-
-
-def _in_brief(failure: Failure) -> str:
-    head, _, cause = failure.message.partition("\n")
-    head = head.removesuffix(" Its last stack:").rstrip(":.")
-    place = "".join(f" at {file}:{line}" for file, line, *_ in failure.frames[-1:])
-    return f"{head}{place}: {cause[:2000]}" if cause else f"{head}{place}."
-
-
-class GroupRows(Rows):
-    """One group's rows. `key` is its value, or a tuple where the key has several columns."""
-
-    def __init__(self, source: SpillSource, key: object) -> None:
-        super().__init__(source, "float32")
-        self.key = key
-
-
-def fit_one(
-    fn: Callable[[GroupRows], Any], source: SpillSource, key: object
-) -> tuple[bytes, dict[str, float]]:
-    """Gives the values of the columns `model` and `metrics`."""
-    import tensorflow as tf
-
-    from sparktf.scoring._driver._export import to_servable
-
-    # An earlier group's function may have set seeds.
-    random.seed()
-    np.random.seed()
-    tf.random.set_seed(None)
-    result = fn(GroupRows(source, key))
-    model = result.model if type(result).__name__ == "History" else result
-    if not hasattr(model, "trainable_weights"):
-        raise TypeError(f"fn must return a Keras model, not {type(result).__name__}.")
-    logs = getattr(getattr(model, "history", None), "history", {})
-    last = {name: values[-1] for name, values in logs.items() if values}
-    metrics = {name: float(value) for name, value in last.items() if np.ndim(value) == 0}
-    return to_group_model(to_servable(model)), metrics
 
 
 def fit_by_group(

@@ -1,0 +1,1 @@
+"""A model for each group of rows: the driver's, the executor's and the child's part."""
