@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from sparktf.deploy import doctor
     from sparktf.errors import ClusterError, DataError, SparkTFError, TrainingError
     from sparktf.io import (
+        Features,
+        Pad,
         SparkDatasetConverter,
         make_spark_converter,
         read_tfrecords,
@@ -20,7 +22,15 @@ if TYPE_CHECKING:
         write_tfrecords,
     )
     from sparktf.ml import KerasEstimator, KerasModel
-    from sparktf.recommend import Vocabulary, build_vocabulary, embeddings, ranking_metrics, top_k
+    from sparktf.recommend import (
+        Vocabulary,
+        build_vocabularies,
+        build_vocabulary,
+        embeddings,
+        ranking_metrics,
+        top_k,
+        windows,
+    )
     from sparktf.runner import (
         MirroredStrategyRunner,
         ParameterServerRunner,
@@ -29,7 +39,7 @@ if TYPE_CHECKING:
         gpu_discovery_script,
         tune,
     )
-    from sparktf.scoring import predict_udf, score
+    from sparktf.scoring import export, load_model, predict_udf, save_model, score
 else:  # every task and every child imports this package, and needs little of it
     __getattr__, __dir__, _ = lazy_loader.attach(
         __name__,
@@ -40,6 +50,8 @@ else:  # every task and every child imports this package, and needs little of it
             "deploy": ["doctor"],
             "errors": ["ClusterError", "DataError", "SparkTFError", "TrainingError"],
             "io": [
+                "Features",
+                "Pad",
                 "SparkDatasetConverter",
                 "make_spark_converter",
                 "read_tfrecords",
@@ -48,6 +60,8 @@ else:  # every task and every child imports this package, and needs little of it
             ],
             "ml": ["KerasEstimator", "KerasModel"],
             "recommend": [
+                "build_vocabularies",
+                "windows",
                 "Vocabulary",
                 "build_vocabulary",
                 "embeddings",
@@ -62,7 +76,7 @@ else:  # every task and every child imports this package, and needs little of it
                 "ParameterServerRunner",
                 "gpu_discovery_script",
             ],
-            "scoring": ["predict_udf", "score"],
+            "scoring": ["export", "load_model", "predict_udf", "save_model", "score"],
         },
     )
 
@@ -74,9 +88,11 @@ __version__ = "0.3.0"
 __all__ = [
     "ClusterError",
     "DataError",
+    "Features",
     "KerasEstimator",
     "KerasModel",
     "MirroredStrategyRunner",
+    "Pad",
     "ParameterServerRunner",
     "RankReport",
     "RunReport",
@@ -85,21 +101,26 @@ __all__ = [
     "TrainingError",
     "Vocabulary",
     "WorkerContext",
+    "build_vocabularies",
     "build_vocabulary",
     "context",
     "doctor",
     "embeddings",
+    "export",
     "fit_by_group",
     "gpu_discovery_script",
+    "load_model",
     "make_spark_converter",
     "ml",
     "optimizers",
     "predict_udf",
     "ranking_metrics",
     "read_tfrecords",
+    "save_model",
     "score",
     "to_dataframe",
     "top_k",
     "tune",
+    "windows",
     "write_tfrecords",
 ]

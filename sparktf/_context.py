@@ -61,6 +61,8 @@ current: WorkerContext | None = None
 placement = Placement()
 #: For each Vocabulary that this worker has had, a function that gives its ids.
 vocabularies: list[Callable[[], Any]] = []
+#: The FeatureSpecs of the datasets that this worker has made, by their JSON.
+feature_specs: dict[str, Any] = {}
 
 
 def context() -> WorkerContext:

@@ -102,3 +102,16 @@ def test_images(data, tmp_path):
 @pytest.mark.slow
 def test_text(data):
     assert figure(run(ROOT / "examples/text.py", data / "ml-latest-small"), "AUC on held") >= 0.8
+
+
+@pytest.mark.slow
+def test_next_item(data):
+    printed = run(ROOT / "examples/next_item.py", data / "ml-latest-small")
+    popularity, als, ours = (figure(printed, f"10 of {n}") for n in ("popularity", "ALS", "GRU"))
+    assert popularity < als and ours >= 1.2 * als
+
+
+@pytest.mark.slow
+def test_forecast(data):
+    printed = run(ROOT / "examples/forecast.py", data / "ml-latest-small")
+    assert figure(printed, "of the model") < 0.9 * figure(printed, "of the last value")

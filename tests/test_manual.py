@@ -21,6 +21,8 @@ FIGURES = {
     "tutorial": ("Mean error", 20, 45),
     "monitoring": ("Last evaluation", 0, 0.01),
     "pipelines": ("Right", 950, 1000),
+    "serving": ("Area", 0.95, 1),
+    "sequences": ("Error against that of the last value", 0, 0.5),
     "recommending": ("Of the user's taste", 290, 300),
 }
 

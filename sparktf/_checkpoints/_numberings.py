@@ -32,6 +32,12 @@ class Ids:
         self.indices: NDArray[np.int64] = arrow.to_numpy(self.table["index"])
         self.size = int(self.indices.max(initial=0)) + 1
 
+    def __contains__(self, value: float | str) -> bool:
+        values = self.table["value"]
+        if isinstance(value, str) != arrow.is_bytes(values.type) or value != value:
+            return False
+        return bool(values.index(value if isinstance(value, str) else int(value)).as_py() >= 0)
+
     def _digest(self, size: int) -> str:
         """Of the ids that have the first `size` rows."""
         count = int(np.searchsorted(self.indices, size))

@@ -10,6 +10,7 @@ import numpy as np
 
 from sparktf.io._reading._rows import Rows
 from sparktf.io._reading._spill import SpillSource
+from sparktf.io._schema._feature_specs import note_if_unnoted
 from sparktf.scoring._serving._servable import to_group_model
 
 
@@ -27,7 +28,7 @@ def fit_one(
     """Gives the values of the columns `model` and `metrics`."""
     import tensorflow as tf
 
-    from sparktf.scoring._driver._export import to_servable
+    from sparktf.scoring._driver._tracing import to_servable
 
     # An earlier group's function may have set seeds.
     random.seed()
@@ -37,6 +38,7 @@ def fit_one(
     model = result.model if type(result).__name__ == "History" else result
     if not hasattr(model, "trainable_weights"):
         raise TypeError(f"fn must return a Keras model, not {type(result).__name__}.")
+    note_if_unnoted(model)
     logs = getattr(getattr(model, "history", None), "history", {})
     last = {name: values[-1] for name, values in logs.items() if values}
     metrics = {name: float(value) for name, value in last.items() if np.ndim(value) == 0}

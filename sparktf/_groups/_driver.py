@@ -55,11 +55,9 @@ def fit_by_group(
         stall_timeout: As for a runner. A group fails once it has been idle three times as long.
     """
     options = Options(stall_timeout=stall_timeout).checked()
-    dataframes.require_dataframe("df", df)
+    dataframes.require_batch("df", df)
     check_call("fit_by_group", fn, None)
     names, spark = keys.names("key", key), df.sparkSession
-    if df.isStreaming:
-        raise DataError("A streaming DataFrame has no end, so its groups cannot be trained.")
     names = list(dict.fromkeys(columns_of(df, names)))
     keys.require_exact(df.schema, names)
     if taken := [name for name in names if folding(ignores_case(df))(name) in _ADDED]:

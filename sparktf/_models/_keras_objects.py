@@ -15,7 +15,7 @@ from typing import Any
 
 from sparktf._compat._checking import check_library
 from sparktf._compat._flavour import flavour_name
-from sparktf._models import _keras_configs, _keras_graphs, _pickling
+from sparktf._models import _keras_configs, _keras_graphs, _notes, _pickling
 from sparktf._models._tensorflow_objects import value_of
 
 Reduced = tuple[Any, ...]
@@ -128,6 +128,7 @@ def _reduce_layer(keras: Any, layer: Any) -> Reduced:
     state: dict[str, Any] = {}
     if isinstance(layer, keras.Model):
         state = {"history": vars(layer).get("history"), "compiled": _compiled(layer)}
+        state["note"] = _notes.note_of(layer)
     if is_graph:
         state["attributes"] = (
             {}
@@ -198,7 +199,7 @@ def _attributes(layer: Any, inherited: frozenset[str]) -> dict[str, Any]:
         for name, value in vars(layer).items()
         if name not in inherited
         and name not in _TRANSIENT
-        and name not in _CARRIED
+        and name not in (*_CARRIED, *_notes.ATTRIBUTES)
         and not _OF_TRACKING.match(name)
         and not (hasattr(value, "python_function") and hasattr(type(layer), name))
     }
@@ -225,6 +226,8 @@ def _fill(layer: Any, state: Mapping[str, Any]) -> None:
     if "carried" in state:
         vars(layer).pop("_auto_config", None)  # it would describe the base class's arguments
     vars(layer).update(state.get("carried", {}))
+    if state.get("note"):
+        _notes.set_note(layer, state["note"])
     if state.get("built"):
         layer.built = True
     if state.get("compiled"):

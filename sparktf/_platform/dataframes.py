@@ -14,6 +14,7 @@ from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 from pyspark.sql.types import DataType, IntegralType, StructType
 
 from sparktf._platform.backends import backend_of, is_connects
+from sparktf.errors import DataError
 
 
 def is_dataframe(value: object) -> bool:
@@ -26,6 +27,16 @@ def is_dataframe(value: object) -> bool:
 def require_dataframe(name: str, value: object) -> None:
     if not is_dataframe(value):
         raise TypeError(f"{name} must be a Spark DataFrame, not {type(value).__name__}.")
+
+
+def require_batch(name: str, value: Any) -> None:
+    """For work that needs all rows, which a stream never has."""
+    require_dataframe(name, value)
+    if value.isStreaming:
+        raise DataError(
+            f"{name} is a stream, and this needs all of its rows at once. Make the call on each "
+            "batch, in writeStream.foreachBatch."
+        )
 
 
 def column(name: str) -> Column:

@@ -19,7 +19,7 @@ def require_version(found: int, newest: int, what: str) -> None:
 
 
 @contextlib.contextmanager
-def opened(data: bytes, newest: int, what: str, remedy: str) -> Iterator[dict[str, Any]]:
+def opened(data: str | bytes, newest: int, what: str, remedy: str) -> Iterator[dict[str, Any]]:
     """Gives its values. One that the caller finds missing or wrong means that it is damaged."""
     try:
         values = json.loads(data)

@@ -171,6 +171,33 @@ def copy(source: PathLike, url: PathLike) -> None:
         shutil.copyfileobj(given, stream, 1 << 20)
 
 
+def publish_folder(source: str, url: str, last: str) -> None:
+    """Copy a local folder to where nothing is. It appears whole, or not at all.
+
+    Where a folder cannot be renamed, the file `last`, which readers look for, is written last.
+    """
+    scheme = _split(url)[0]
+    renames, (parent, _, name) = scheme in ("file", *filesystems.HDFS), url.rpartition("/")
+    target = f"{parent}/.{name}.{uuid.uuid4().hex}.partial" if renames else url
+    taken, written = FileExistsError(f"{url} exists, and is not replaced. Pass a new URL."), []
+    if not renames and has_files(url):
+        raise taken
+    try:
+        for file in sorted(list_files(source), key=lambda file: file == last):
+            written.append(file)
+            copy(f"{source}/{file}", f"{target}/{file}")
+        if renames:
+            filesystem, path = resolve(url)
+            filesystem.move(resolve(target)[1], path)  # which replaces only an empty folder
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            for own in [target] if renames else [f"{url}/{file}" for file in written[::-1]]:
+                remove(own)
+        if renames and isinstance(error, OSError) and has_files(url):
+            raise taken from None
+        raise
+
+
 def open_input(url: PathLike) -> pa.NativeFile:
     filesystem, path = resolve(url)
     return filesystem.open_input_file(path)

@@ -27,6 +27,7 @@ from sparktf import _context
 from sparktf._compat._checking import Stock, bound_arguments, replace
 from sparktf._compat._flavour import Model, flavour_name, load_flavour, plain_variables
 from sparktf._compat._patches import Patch
+from sparktf._models import _notes
 from sparktf._models._pickling import to_bytes
 from sparktf._platform import saved_files, storage
 from sparktf._train_state import shards_of, state_of
@@ -34,6 +35,7 @@ from sparktf._training.workers._scope import scope
 from sparktf._training.workers._shards import has_sharded_tables
 from sparktf._training.workers._weights import require_no_drift
 from sparktf._training.workers._workers import all_workers, from_each
+from sparktf.io._schema._feature_specs import note_if_unnoted, padded_by_worker
 
 _DEEPEST = 5  # containers around a returned model
 #: The models that this rank has saved last.
@@ -46,6 +48,8 @@ def call_and_compare(function: Callable[[], object], purpose: str) -> object:
     """`purpose` is that of the first exchange, at which a rank that is still training fails."""
     try:
         value = function()
+        for model in _models_in(value, _DEEPEST):
+            note_if_unnoted(model)
         if all_workers().count > 1:
             _compare([*_models_in(value, _DEEPEST), *saved], purpose)
         return value
@@ -129,13 +133,18 @@ def _save(
     target, first = call.arguments[parameter], next(iter(call.arguments))
     if is_model(call.arguments[first]) and all_workers().count > 1:
         saved.append(call.arguments[first])
+    if is_model(call.arguments[first]):
+        note_if_unnoted(call.arguments[first])
 
     def write(path: object) -> object:
         call.arguments[parameter] = path
         if _has_parts_elsewhere(call.arguments[first]):
             # A plain copy has whole tables, and nothing that points at other processes.
             call.arguments[first] = pickle.loads(to_bytes(call.arguments[first]))
-        return stock(*call.args, **call.kwargs)
+        result = stock(*call.args, **call.kwargs)
+        if parameter == "export_dir" and (specs := padded_by_worker()) is not None:
+            _notes.write_beside_saved_model(str(path), specs.to_json())
+        return result
 
     if not call.arguments.get("overwrite", True):
         shared = saved_files.shared_url(target)

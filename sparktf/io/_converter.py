@@ -158,9 +158,7 @@ def make_spark_converter(
         source = survey(paths.to_url(df), sessions.existing_session())
         _warn_of_nulls(source)
         return SparkDatasetConverter(source, dtype, None, engine)
-    dataframes.require_dataframe("df", df)
-    if df.isStreaming:
-        raise DataError("A streaming DataFrame has no end. Convert each batch in foreachBatch.")
+    dataframes.require_batch("df", df)
     require_supported(df.schema, ignores_case(df))
     if engine == "petastorm":
         df = _petastorm.with_petastorm_types(df, dtype)

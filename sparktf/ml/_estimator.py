@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import cloudpickle
@@ -15,22 +16,41 @@ from pyspark.sql import DataFrame
 from sparktf._checks import whole_number
 from sparktf._platform import dataframes
 from sparktf.errors import DataError, SparkTFError
-from sparktf.io._schema._columns import columns_of
+from sparktf.io._schema._columns import columns_of, find_columns, ignores_case
+from sparktf.io._schema._features import Features, column_names, features_of, respelled
 from sparktf.ml import _stages
-from sparktf.ml._model import KerasModel, describe_loss, meaning_of
-from sparktf.ml._stages import TASKS, EstimatorParams, with_accessors
+from sparktf.ml._model import KerasModel, describe_loss
+from sparktf.ml._stages import INVALID, TASKS, EstimatorParams, with_accessors
 from sparktf.runner import MirroredStrategyRunner
-from sparktf.scoring._serving._feeding import column_names
 
-_PICKLED = {"modelFn", "modelParams", "runnerParams"}
+_PICKLED = {"modelFn", "modelParams", "runnerParams", "features", "fill", "fitParams"}
+_OWN_KEYWORDS = {
+    "x": "features",
+    "y": "labelCol",
+    "sample_weight": "weightCol",
+    "batch_size": "batchSize",
+    "epochs": "epochs",
+    "verbose": "verbose",
+    "validation_data": "validationIndicatorCol",
+    "validation_split": "validationIndicatorCol",
+}
+_FIT_KEYWORDS = (
+    "callbacks",
+    "class_weight",
+    "initial_epoch",
+    "steps_per_epoch",
+    "validation_steps",
+    "validation_freq",
+)
 
 
 @with_accessors
 class KerasEstimator(Estimator[KerasModel], EstimatorParams, MLReadable[Any], MLWritable):
     """Trains the compiled model that `modelFn(**modelParams)` builds, on `numSlots` slots.
 
-    Rows for which `validationIndicatorCol` is true are held out for validation. `explainParams()`
-    describes the other parameters.
+    `features` says how columns become its inputs, and `fitParams` go to Keras's `fit`. Rows for
+    which `validationIndicatorCol` is true are held out for validation. `explainParams()` describes
+    the other parameters.
     """
 
     def __init__(
@@ -53,10 +73,14 @@ class KerasEstimator(Estimator[KerasModel], EstimatorParams, MLReadable[Any], ML
         seed: int = 0,
         verbose: int = 2,
         runnerParams: Mapping[str, Any] | None = None,
+        features: Features | str | Sequence[str] | None = None,
+        fill: Mapping[str, Any] | float | None = None,
+        fitParams: Mapping[str, Any] | None = None,
+        handleInvalid: str = "error",
     ) -> None:
         given = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         super().__init__()
-        self._setDefault(modelParams={}, runnerParams={})
+        self._setDefault(modelParams={}, runnerParams={}, fitParams={})
         self.setParams(**given)
 
     def setParams(self, **values: Any) -> KerasEstimator:
@@ -71,31 +95,66 @@ class KerasEstimator(Estimator[KerasModel], EstimatorParams, MLReadable[Any], ML
             raise TypeError("modelFn must be a function that builds a compiled Keras model.")
         if hasattr(value("modelFn"), "trainable_weights"):
             raise TypeError("modelFn is a model. Pass the function that builds it.")
-        if value("task") not in TASKS:
-            raise ValueError(f"task must be one of {TASKS}, not {value('task')!r}.")
-        columns = {"features": self._features(), "label": value("labelCol")}
+        self._choice("task", TASKS)
+        self._choice("handleInvalid", INVALID)
+        dataframes.require_batch("The dataset", dataset)
+        features, fitting = self._features(dataset), self._fitting()
+        targets = {"label": value("labelCol")}
         if value("weightCol"):
-            columns["weight"] = value("weightCol")
-        names = list(dict.fromkeys(columns_of(dataset, column_names(columns))))
+            targets["weight"] = value("weightCol")
+        wanted = [*column_names(features.columns), *targets.values()]
+        names = list(dict.fromkeys(columns_of(dataset, wanted)))
+        respelled(features, lambda given: find_columns(given, names, ignores_case(dataset)))
         frames = self._split(dataset)
         runner = MirroredStrategyRunner(num_slots=value("numSlots"), **value("runnerParams"))
+        batch_size = whole_number("batchSize", value("batchSize"))
         model, history, loss = runner.run(
             _train,
             build=value("modelFn"),
             keywords=dict(value("modelParams")),
-            reading={"batch_size": whole_number("batchSize", value("batchSize")), **columns},
-            fitting={
-                "epochs": whole_number("epochs", value("epochs")),
-                "verbose": value("verbose"),
-            },
+            reading={"batch_size": batch_size, "features": features, **targets},
+            fitting=fitting,
             seed=value("seed"),
             **{key: rows.select(*map(dataframes.column, names)) for key, rows in frames.items()},
         )
-        (label,) = columns_of(dataset, [value("labelCol")])
-        meaning = meaning_of(model, loss, dataset, label, self._features())
-        fitted = KerasModel._of(model, dataset, self._features(), history, meaning)
+        fitted = KerasModel._of(model, dataset, features, value("labelCol"), history, loss)
+        if value("features") is None and value("fill") is None:  # the parameters can then change
+            fitted._binding = fitted._binding.with_features(Features())
         fitted._resetUid(self.uid)
         return self._copyValues(fitted)
+
+    def _features(self, dataset: DataFrame) -> Features:
+        features = features_of(self._value("features"), fill=self._value("fill"))
+        if isinstance(features.columns, Mapping):
+            raise TypeError("The features' columns must be a name or a list of names, not a dict.")
+        if features.columns is not None:
+            return features
+        if self._value("features") is None or self.isDefined(self.featuresCols):
+            return replace(features, columns=self._columns())
+        others = filter(None, map(self._value, ("labelCol", "weightCol", "validationIndicatorCol")))
+        taken = columns_of(dataset, others)
+        return replace(features, columns=[name for name in dataset.columns if name not in taken])
+
+    def _fitting(self) -> dict[str, Any]:
+        """The keywords for Keras's `fit`."""
+        given = self._value("fitParams")
+        if not isinstance(given, Mapping):
+            raise TypeError(f"fitParams must be a dict of keywords for Keras's fit, not {given!r}.")
+        for name in given:
+            if name in _OWN_KEYWORDS:
+                raise ValueError(f"fitParams cannot hold {name!r}. Set {_OWN_KEYWORDS[name]}.")
+            if name not in _FIT_KEYWORDS:
+                raise ValueError(f"fitParams holds {name!r}, and can hold only {_FIT_KEYWORDS}.")
+        for callback in given.get("callbacks") or ():
+            monitor = getattr(callback, "monitor", "")
+            is_used = getattr(callback, "save_best_only", True) and str(monitor).startswith("val_")
+            if is_used and not self._value("validationIndicatorCol"):
+                raise ValueError(
+                    f"{type(callback).__name__} monitors {monitor}, and no rows are held out. Set "
+                    'validationIndicatorCol, or monitor "loss".'
+                )
+        epochs = whole_number("epochs", self._value("epochs"))
+        return {**given, "epochs": epochs, "verbose": self._value("verbose")}
 
     def _split(self, dataset: DataFrame) -> dict[str, DataFrame]:
         name = self._value("validationIndicatorCol")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import uuid
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -18,11 +18,12 @@ from pyspark.sql import types as T
 
 from sparktf._platform import dataframes
 from sparktf.errors import DataError
-from sparktf.io._schema._columns import has_column
-from sparktf.ml import _stages
-from sparktf.ml._stages import ModelParams, with_accessors
+from sparktf.io._schema._columns import columns_of, has_column
+from sparktf.io._schema._features import Features, column_names
+from sparktf.ml import _bindings, _stages
+from sparktf.ml._stages import INVALID, TASKS, ModelParams, with_accessors
 from sparktf.scoring import score
-from sparktf.scoring._driver._frames import servable_for
+from sparktf.scoring._serving._binding import Binding
 from sparktf.scoring._serving._servable import Servable
 
 _KEEP_VALUES = ("Reshape", "Squeeze", "ExpandDims", "Cast", "EnsureShape")
@@ -59,8 +60,8 @@ def describe_loss(model: Any) -> dict[str, Any]:
     return {"name": name, "from_logits": bool(from_logits)}
 
 
-def meaning_of(model: Any, loss: dict[str, Any], df: DataFrame, label: str, inputs: Any) -> Meaning:
-    last = _last_op(model, df, inputs)
+def _meaning(model: Servable, loss: dict[str, Any], df: DataFrame, label: str) -> Meaning:
+    last = _last_op(model)
     is_probability = last in ("Softmax", "Sigmoid")
     if "crossentropy" in loss["name"]:
         is_multi_label = loss["name"].startswith("binary") and last != "Softmax"
@@ -75,12 +76,11 @@ def meaning_of(model: Any, loss: dict[str, Any], df: DataFrame, label: str, inpu
     return Meaning(classifies, from_logits, are_several and last != "Softmax")
 
 
-def _last_op(model: Any, df: DataFrame, inputs: Any) -> str:
+def _last_op(model: Servable) -> str:
     from sparktf._training.step._graph import Traced
-    from sparktf.scoring._driver._export import traced_prediction
-    from sparktf.scoring._driver._frames import specs_from_columns
+    from sparktf.scoring._serving._endpoint import Endpoint
 
-    op = Traced(traced_prediction(model, specs_from_columns(df, inputs))).graph.outputs[0].op
+    op = Traced(Endpoint(model.archive, model.endpoint).function).graph.outputs[0].op
     while op.type in _KEEP_VALUES:
         op = op.inputs[0].op
     adds_weight = op.type == "AddV2" and op.inputs[1].op.type == "ReadVariableOp"
@@ -118,27 +118,40 @@ class KerasModel(Model, ModelParams, MLReadable[Any], MLWritable):
     history: dict[str, list[float]]
     #: The Keras model, until the stage is saved: a loaded stage holds a SavedModel only.
     model: Any = None
-    _servable: Servable
+    _binding: Binding
     _loss: Mapping[str, bool]  # the fields of a `Meaning`, under the name that the format has
 
     @classmethod
     def _of(
-        cls, model: Any, df: DataFrame, inputs: Any, history: Any, meaning: Meaning
+        cls, model: Any, df: DataFrame, features: Features, label: str, history: Any, loss: Any
     ) -> KerasModel:
+        from sparktf.scoring._driver._preparing import prepare
+
         stage = cls()
-        stage.model, stage.history, stage._loss = model, history, asdict(meaning)
-        stage._servable = servable_for(df, model, inputs)
+        stage.model, stage.history = model, history
+        binding = prepare(df, model, features)
+        stage._binding = _bindings.of_own_columns(binding, df)
+        (label,) = columns_of(df, [label])
+        stage._loss = asdict(_meaning(binding.model, loss, df, label))
         return stage
 
+    def _bound(self) -> Binding:
+        """For `score` and `export`. The columns are the parameters', unless Features named them."""
+        binding = self._binding
+        if binding.features.columns is not None:
+            return binding
+        return binding.with_features(replace(binding.features, columns=self._columns()))
+
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        task, prediction = self.getOrDefault(self.task), self.getOrDefault(self.predictionCol)
-        kind, inputs = self._servable.result_type, self._features()
+        task, prediction = self._choice("task", TASKS), self.getOrDefault(self.predictionCol)
+        servable, raw = self._binding.model, f"sparktf_{uuid.uuid4().hex}"
         if task == "auto":
             task = "classification" if self._loss["classifies"] else "regression"
+        kind = servable.result_type
         is_vector = pa.types.is_list(kind) and pa.types.is_floating(kind.value_type)
         if task == "raw" or not (pa.types.is_floating(kind) or is_vector):
-            return score(dataset, self._servable, inputs=inputs, output=prediction)
-        raw = f"sparktf_{uuid.uuid4().hex}"
+            scored = score(dataset, self, output=prediction)
+            return self._without_nulls(scored, scored.columns[-1])
         output = F.col(raw).cast("array<double>" if is_vector else "double")
         added = {prediction: output}
         if task == "classification":
@@ -148,8 +161,24 @@ class KerasModel(Model, ModelParams, MLReadable[Any], MLWritable):
             raise DataError(
                 f"There is a column {name!r} already. Give the stage another name for it."
             )
-        scored = score(dataset, self._servable, inputs=inputs, output=raw)
+        scored = self._without_nulls(score(dataset, self, output=raw), raw)
         return scored.withColumns(added).drop(raw)
+
+    def _without_nulls(self, scored: DataFrame, name: str) -> DataFrame:
+        """Spark's evaluators fail on a null prediction, with a MatchError that names no cause."""
+        choice, output = self._choice("handleInvalid", INVALID), dataframes.column(name)
+        if choice != "error":
+            return scored if choice == "keep" else scored.where(output.isNotNull())
+        columns = columns_of(scored, column_names(self._bound().features.columns))
+        nulls = [F.when(dataframes.column(c).isNull(), F.lit(repr(c))) for c in columns]
+        problem = F.concat(
+            F.lit("A row has a null in "),
+            F.coalesce(*nulls, F.lit("an array or a struct of its features")),
+            F.lit(
+                ', and so no prediction. Give the estimator a fill, or set handleInvalid="skip".'
+            ),
+        )
+        return scored.withColumn(name, F.coalesce(output, F.raise_error(problem)))
 
     def _classified(self, output: Column, is_vector: bool) -> dict[str, Column]:
         meaning = Meaning(**self._loss)
@@ -181,7 +210,7 @@ class KerasModel(Model, ModelParams, MLReadable[Any], MLWritable):
 
     def write(self) -> _stages.StageWriter:
         facts = {"history": self.history, "loss": dict(self._loss)}
-        return _stages.StageWriter(self, facts, self._servable.archive, set())
+        return _stages.StageWriter(self, facts, _bindings.to_bytes(self._binding), set())
 
     @classmethod
     def read(cls) -> _stages.StageReader:
@@ -189,9 +218,7 @@ class KerasModel(Model, ModelParams, MLReadable[Any], MLWritable):
 
     @classmethod
     def _restore(cls, facts: Mapping[str, Any], data: bytes) -> KerasModel:
-        from sparktf.scoring._serving._endpoint import OWN_ENDPOINT, describe_archive
-
         stage = cls()
         stage.history, stage._loss = facts["history"], facts["loss"]
-        stage._servable = describe_archive(data, OWN_ENDPOINT)
+        stage._binding = _bindings.from_bytes(data)
         return stage

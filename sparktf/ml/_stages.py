@@ -25,7 +25,8 @@ from sparktf.errors import DataError
 
 Stage = TypeVar("Stage", bound=type)
 TASKS = ("auto", "regression", "classification", "raw")
-VERSION = 2
+INVALID = ("error", "skip", "keep")
+VERSION = 3
 _PART_BYTES = 8 << 20
 
 
@@ -45,11 +46,23 @@ class ModelParams(HasFeaturesCol, HasPredictionCol, HasProbabilityCol, HasRawPre
         TypeConverters.toListString,
     )
 
+    handleInvalid = _param(
+        "handleInvalid",
+        f"one of {INVALID}: transform fails on a null input that has no fill, leaves its row out, "
+        "or gives it null outputs",
+        TypeConverters.toString,
+    )
+
     def __init__(self) -> None:
         super().__init__()
-        self._setDefault(task="auto")
+        self._setDefault(task="auto", handleInvalid="error")
 
-    def _features(self) -> Any:
+    def _choice(self, name: str, choices: tuple[str, ...]) -> str:
+        if (value := self.getOrDefault(name)) not in choices:
+            raise ValueError(f"{name} must be one of {choices}, not {value!r}.")
+        return str(value)
+
+    def _columns(self) -> Any:
         by_name = self.isDefined(self.featuresCols)
         return self.getOrDefault(self.featuresCols if by_name else self.featuresCol)
 
@@ -57,6 +70,9 @@ class ModelParams(HasFeaturesCol, HasPredictionCol, HasProbabilityCol, HasRawPre
 class EstimatorParams(ModelParams, HasLabelCol, HasWeightCol, HasValidationIndicatorCol):
     modelFn = _param("modelFn", "a function that builds a compiled Keras model")
     modelParams = _param("modelParams", "keywords for modelFn, which a grid can vary")
+    features = _param("features", "a sparktf.Features, in place of featuresCol and featuresCols")
+    fill = _param("fill", "what stands in for nulls in the features, as in sparktf.Features")
+    fitParams = _param("fitParams", "further keywords for Keras's fit, such as callbacks")
     epochs = _param("epochs", "passes over the data", TypeConverters.toInt)
     batchSize = _param("batchSize", "rows in a step, over all slots", TypeConverters.toInt)
     numSlots = _param("numSlots", "GPUs in all, or workers on CPUs", TypeConverters.toInt)

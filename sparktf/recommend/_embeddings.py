@@ -123,7 +123,7 @@ def _numberings(model: Any, layer: Any) -> list[str]:
 
     from sparktf._training.step._graph import Traced
     from sparktf._training.step._ids import IdFacts, IdFlow, table_uses
-    from sparktf.scoring._driver._export import traced_prediction
+    from sparktf.scoring._driver._tracing import traced_prediction
 
     noted = vars(layer).get("sparktf_numberings", "").split()
     if not any(

@@ -22,6 +22,7 @@ def ranking_metrics(
     candidate_id: str,
     k: int | Iterable[int],
     candidates: DataFrame | int | None = None,
+    order_by: str | Column | None = None,
 ) -> dict[str, float]:
     """Recall, precision, NDCG, MAP, MRR and coverage, under names such as "recall@100".
 
@@ -30,16 +31,19 @@ def ranking_metrics(
 
     Args:
         recommended: The lists, ordered by "rank" as `top_k` gives it, or else by falling "score".
+            If it has both, they must agree.
         truth: The relevant pairs. A repeated pair counts once.
         k: How much of each list counts: one length, or several.
         candidates: What coverage is a share of: a number, or a DataFrame with `candidate_id`.
             By default it is every candidate that occurs in `recommended` or `truth`.
+        order_by: What orders each list: "rank", the name of a score, of which the highest comes
+            first, or an ordering such as `F.asc("distance")`.
     """
     lengths = sorted({whole_number("k", n) for n in (k if isinstance(k, Iterable) else [k])})
     if not lengths:
         raise ValueError("k is empty. Pass a length such as 100, or several.")
     ids = [query_id, candidate_id]
-    listed, relevant = _listed(recommended, ids), _pairs("truth", truth, ids).distinct()
+    listed, relevant = _listed(recommended, ids, order_by), _pairs("truth", truth, ids).distinct()
     for name, left, right in zip(ids, listed.schema, relevant.schema, strict=False):
         if not dataframes.are_comparable(left.dataType, right.dataType):
             raise DataError(
@@ -50,11 +54,13 @@ def ranking_metrics(
     by_item = pairs.groupBy("item").agg(
         F.min("place").alias("place"),
         F.max("is_unordered").alias("is_unordered"),
+        F.max("contradicts").alias("contradicts"),
         F.max(F.col("query").isNull() | F.col("item").isNull()).alias("has_null"),
     )
-    known, is_unordered, has_null, *covered = by_item.agg(
+    known, is_unordered, contradicts, has_null, *covered = by_item.agg(
         F.count(F.lit(1)),
         F.max("is_unordered"),
+        F.max("contradicts"),
         F.max("has_null"),
         *(F.count_if(F.col("place") <= n) for n in lengths),
     ).collect()[0]
@@ -64,6 +70,11 @@ def ranking_metrics(
         raise DataError(
             "A list in recommended has a repeated candidate, a repeated rank, or a null or NaN "
             f"for a rank or score. Pass one list for each {query_id!r}."
+        )
+    if contradicts:
+        raise DataError(
+            'In recommended, a candidate has a higher "score" than one that "rank" puts before '
+            'it, as after re-ranking. Say which counts: order_by="score" or order_by="rank".'
         )
     means = _means(pairs, lengths)
     catalogue = known if candidates is None else _count(candidates, candidate_id)
@@ -77,33 +88,58 @@ def ranking_metrics(
 
 
 def _pairs(name: str, df: DataFrame, columns: list[str]) -> DataFrame:
-    dataframes.require_dataframe(name, df)
+    dataframes.require_batch(name, df)
     columns = columns_of(df, columns)
-    return df.select(*map(dataframes.column, columns)).toDF(
-        *["query", "item", "order"][: len(columns)]
-    )
+    return df.select(*map(dataframes.column, columns)).toDF("query", "item")
 
 
-def _listed(recommended: DataFrame, ids: list[str]) -> DataFrame:
+def _listed(recommended: DataFrame, ids: list[str], order_by: str | Column | None) -> DataFrame:
     """Each pair with its place in the list, from 1."""
-    dataframes.require_dataframe("recommended", recommended)
-    by = next((name for name in ("rank", "score") if has_column(recommended, name)), None)
-    if by is None or not isinstance(
-        recommended.schema[columns_of(recommended, [by])[0]].dataType, T.NumericType
-    ):
+    dataframes.require_batch("recommended", recommended)
+    query, item = map(dataframes.column, columns_of(recommended, ids))
+    is_unordered = F.count(F.lit(1)).over(Window.partitionBy(query, item)) > 1
+    contradicts = F.lit(False)
+    if order_by is None or isinstance(order_by, str):
+        name, is_rank = _ordering(recommended, order_by)
+        order = dataframes.column(name)
+        window = Window.partitionBy(query).orderBy(order if is_rank else order.desc(), item)
+        is_unordered |= order.isNull() | F.isnan(order)
+        if is_rank:
+            is_unordered |= order.eqNullSafe(F.lag(order).over(window))
+        if is_rank and order_by is None and (score := _numbers(recommended, "score")):
+            contradicts = F.col(score) > F.lag(score).over(window)
+    elif type(order_by).__name__ == "Column":
+        window = Window.partitionBy(query).orderBy(order_by, item)
+    else:
+        raise TypeError(f"order_by must be a column's name or a Column, not {order_by!r}.")
+    return recommended.select(
+        query, item, F.row_number().over(window), is_unordered, contradicts
+    ).toDF("query", "item", "place", "is_unordered", "contradicts")
+
+
+def _numbers(df: DataFrame, name: str) -> str | None:
+    """The column of this name as `df` spells it, if it has one and that holds numbers."""
+    spelled = columns_of(df, [name])[0] if has_column(df, name) else None
+    return spelled if spelled and isinstance(df.schema[spelled].dataType, T.NumericType) else None
+
+
+def _ordering(recommended: DataFrame, order_by: str | None) -> tuple[str, bool]:
+    """The column that orders the lists, and whether it holds ranks and not scores."""
+    if order_by is None:
+        order_by = "rank" if has_column(recommended, "rank") else "score"
+    else:
+        columns_of(recommended, [order_by])
+    if (name := _numbers(recommended, order_by)) is None:
         raise DataError(
-            'recommended needs a column of numbers called "rank" or "score", as top_k gives, and '
-            f"it has {recommended.columns}."
+            'recommended needs a column of numbers called "rank" or "score", as top_k gives, or '
+            f"one that order_by= names. It has {recommended.dtypes}."
         )
-    order = F.col("order")
-    window = Window.partitionBy("query").orderBy(order if by == "rank" else order.desc(), "item")
-    is_repeated = F.count(F.lit(1)).over(Window.partitionBy("query", "item")) > 1
-    is_unordered = is_repeated | order.isNull() | F.isnan(order)
-    if by == "rank":
-        is_unordered |= order.eqNullSafe(F.lag(order).over(window))
-    place = F.row_number().over(window).alias("place")
-    return _pairs("recommended", recommended, [*ids, by]).select(
-        "query", "item", place, is_unordered.alias("is_unordered")
+    is_integer = isinstance(recommended.schema[name].dataType, T.IntegralType)
+    if name.lower().endswith(("rank", "score")) or not is_integer:
+        return name, name.lower().endswith("rank")
+    raise DataError(
+        f"Column {name!r} holds integers, which may be ranks or scores. Pass "
+        f"order_by=F.asc({name!r}) if the lowest comes first, and else F.desc({name!r})."
     )
 
 
@@ -138,5 +174,6 @@ def _means(pairs: DataFrame, lengths: list[int]) -> dict[str, float]:
 def _count(candidates: DataFrame | int, column: str) -> int:
     if isinstance(candidates, int) or not dataframes.is_dataframe(candidates):
         return whole_number("candidates", candidates)
+    dataframes.require_batch("candidates", candidates)
     (column,) = columns_of(candidates, [column])
     return int(candidates.agg(F.countDistinct(dataframes.column(column))).collect()[0][0])

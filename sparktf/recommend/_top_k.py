@@ -140,7 +140,7 @@ def _with_blocks(
 def _select(
     side: str, df: DataFrame, id_column: str, embedding: str, within: str | None
 ) -> DataFrame:
-    dataframes.require_dataframe(side, df)
+    dataframes.require_batch(side, df)
     id_column, embedding = columns_of(df, [id_column, embedding])
     kind, vectors = df.schema[id_column].dataType, df.schema[embedding].dataType
     if not isinstance(kind, _ID_TYPES):
@@ -178,7 +178,7 @@ def _require_joinable(within: str, queries: DataFrame, candidates: DataFrame) ->
 
 
 def _histories(exclude: DataFrame, names: Sequence[str], kinds: Sequence[T.DataType]) -> DataFrame:
-    dataframes.require_dataframe("exclude", exclude)
+    dataframes.require_batch("exclude", exclude)
     if len(exclude.columns) != 2 or any(has_column(exclude, name) for name in names):
         exclude = exclude.select(*map(dataframes.column, columns_of(exclude, names)))
     for field, kind in zip(exclude.schema, kinds, strict=True):

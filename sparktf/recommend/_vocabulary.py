@@ -4,126 +4,31 @@ from __future__ import annotations
 
 import itertools
 import tempfile
-import uuid
-from collections.abc import Iterable, Mapping, Set
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
-from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
-from pyspark.sql import types as T
 
 from sparktf import _context, _html
-from sparktf._checks import whole_number
 from sparktf._platform import arrow, dataframes, folders, keys, manifests, paths, sessions, storage
 from sparktf.errors import DataError
 from sparktf.io._parquet._source import to_parquet_bytes
-from sparktf.io._schema._columns import columns_of, has_column
 from sparktf.io._schema._profile import LINEAGE_KEY
 from sparktf.recommend import _stored
+from sparktf.recommend._counting import count_ids, id_type, number, with_earlier
+from sparktf.recommend._looking_up import looked_up
 from sparktf.recommend._stored import COLUMNS, INTEGERS, Facts
 
 _Facts = Facts  # as the pickles of release 0.1.0 name it
 _PICKLE_VERSION = 1
 _LONGEST_LINEAGE = 100
 _IDS_SHOWN = 10
-
-
-@dataclass(frozen=True)
-class Numbered:
-    rows: DataFrame
-    size: int  # with the unknown id
-    unknown_count: int
-
-
-def _type_of(df: DataFrame, column: str) -> T.DataType:
-    return df.schema[columns_of(df, [column])[0]].dataType
-
-
-def is_array(df: DataFrame, column: str) -> bool:
-    return isinstance(_type_of(df, column), T.ArrayType)
-
-
-def ids_as(df: DataFrame, column: str, kind: str) -> Column:
-    """The column, with ids of this type. A decimal that does not fit is an error, and no null."""
-
-    def checked(ids: Column) -> Column:
-        fits = ids.isNull() | ids.between(-(2**63), 2**63 - 1)
-        problem = f"Column {column!r} has an id that 64 bits cannot hold. Cast it to a string."
-        return F.when(fits, ids).otherwise(F.raise_error(problem))
-
-    ids, is_decimal = dataframes.column(column), "decimal" in _type_of(df, column).simpleString()
-    if is_array(df, column):
-        return (F.transform(ids, checked) if is_decimal else ids).cast(f"array<{kind}>")
-    return (checked(ids) if is_decimal else ids).cast(kind)
-
-
-def id_type(df: DataFrame, column: str, like: str | None = None) -> str:
-    """Of the column or its elements. It must be text where `like` is, and else an integer."""
-    dataframes.require_dataframe("df", df)
-    whole = _type_of(df, column)
-    kind = whole.elementType if isinstance(whole, T.ArrayType) else whole
-    keys.require_plain_text(column, kind)
-    if isinstance(kind, T.DecimalType) and kind.scale == 0:
-        kind = T.LongType()
-    is_text = isinstance(kind, (T.StringType, T.CharType, T.VarcharType))
-    if not is_text and kind.simpleString() not in INTEGERS:
-        remedy = "Flatten it first." if isinstance(kind, T.ArrayType) else "Cast it."
-        raise DataError(
-            f"Column {column!r} is {whole.simpleString()}, and ids are strings or integers, or "
-            f"arrays of them. {remedy}"
-        )
-    if like is not None and is_text != (like == "string"):
-        raise DataError(
-            f"Column {column!r} is {whole.simpleString()}, and this needs {like}. Cast it."
-        )
-    return "string" if is_text else kind.simpleString()
-
-
-def count_ids(df: DataFrame, column: str, kind: str) -> DataFrame:
-    ids = ids_as(df, column, kind)
-    values = df.select((F.explode(ids) if is_array(df, column) else ids).alias("value"))
-    return values.groupBy("value").count()
-
-
-def number(counted: DataFrame, min_count: int, max_size: int | None, taken: int = 1) -> Numbered:
-    """Ids that have an "index" keep it. Those hold 1 to `taken` - 1, and the others follow."""
-    min_count = whole_number("min_count", min_count)
-    room = None if max_size is None else whole_number("max_size", max_size, max(taken, 2)) - 1
-    index = F.col("index")
-    known = index.isNotNull() | (F.col("value").isNotNull() & (F.col("count") >= min_count))
-    ordered = counted.orderBy(F.desc(known), index.asc_nulls_last(), F.desc("count"), "value")
-    # A window would number all ids in one task. This is the partition, and the place within it.
-    frozen = _freeze(
-        ordered.select(
-            "value", "count", known.alias("known"), F.monotonically_increasing_id().alias("place")
-        )
-    )
-    part = F.shiftright("place", 33).cast("int")
-    sizes = frozen.groupBy(part).agg(F.count_if("known")).collect()
-    starts = np.zeros(max((at for at, _ in sizes), default=0) + 2, np.int64)
-    for at, size in sizes:
-        starts[at + 1 :] += size
-    size = int(min(starts[-1], room or starts[-1]))
-    start = F.get(F.array(*(F.lit(int(n)).cast("long") for n in starts)), part)
-    rows = frozen.withColumn("index", start + F.col("place") % (1 << 33) + 1)
-    kept = F.col("known") & (index <= size)
-    unknown = rows.where(~kept).agg(F.sum("count")).collect()[0][0]
-    return Numbered(rows.where(kept).select(COLUMNS), size + 1, unknown or 0)
-
-
-def _freeze(df: DataFrame) -> DataFrame:
-    """The rows as they are now. Spark's cache would compute them anew from a changed source."""
-    spark = df.sparkSession
-    if not sessions.on_one_host(spark) and not folders.shared_folder(spark):
-        return dataframes.local_checkpoint(df)
-    with folders.new_folder(spark, folders.parent_folder(spark, None)) as url:
-        df.write.parquet(f"{url}/data")
-    return spark.read.schema(df.schema).parquet(dataframes.literal_path(f"{url}/data"))
 
 
 class Vocabulary:
@@ -244,12 +149,8 @@ class Vocabulary:
         facts, kind = self._facts, id_type(df, column, self._facts.type)
         if kind != "string":
             kind = max(kind, facts.type, key=INTEGERS.index)
-        old = self._frame(df.sparkSession).withColumn("value", F.col("value").cast(kind))
-        both = old.unionByName(count_ids(df, column, kind), allowMissingColumns=True)
-        counted = both.groupBy("value").agg(
-            F.sum("count").alias("count"), F.max("index").alias("index")
-        )
-        found = number(counted, min_count, max_size, len(self))
+        counted = with_earlier(count_ids(df, {column: kind}), self._frame(df.sparkSession), kind)
+        (found,) = number(counted, [kind], min_count, max_size, len(self))
         unknown = facts.unknown_count + found.unknown_count
         return Vocabulary(
             Facts(kind, found.size, unknown, self._lineage(df.sparkSession)), found.rows
@@ -267,14 +168,14 @@ class Vocabulary:
         """`df` with each id's index as `output`, which may be `column` itself."""
         id_type(df, column, self._facts.type)
         marks = {LINEAGE_KEY: list(self._lineage(df.sparkSession))}
-        return _looked_up(
+        return looked_up(
             df, column, output, self._frame(df.sparkSession).select("value", "index"), 0, marks
         )
 
     def decode(self, df: DataFrame, column: str, output: str) -> DataFrame:
         """`df` with each index's id as `output`. The unknown index gives null."""
         id_type(df, column, "bigint")
-        return _looked_up(
+        return looked_up(
             df, column, output, self._frame(df.sparkSession).select("index", "value"), None, {}
         )
 
@@ -303,31 +204,6 @@ class Vocabulary:
                 _stored.copy(url, own),
                 _stored.read_ids(f"{own}/ids").sort_by("index").combine_chunks(),
             )
-
-
-def _looked_up(
-    df: DataFrame, column: str, output: str, pairs: DataFrame, absent: Any, marks: dict[str, Any]
-) -> DataFrame:
-    """`df` with the second column of `pairs` for each value that their first column has."""
-    if has_column(df, output) and columns_of(df, [output]) != columns_of(df, [column]):
-        raise DataError(f"There is a column {output!r} already. Pass another name as output.")
-    left, right = (f"sparktf_{uuid.uuid4().hex}" for _ in range(2))
-    kind, result_type = id_type(df, column), pairs.schema[1].dataType
-    pairs, result = pairs.toDF(left, right), F.coalesce(right, F.lit(absent))
-    keys = ids_as(df, column, kind)
-    if is_array(df, column):  # each different array is looked up once
-        items = df.select(keys.alias("ids")).distinct().select("ids", F.posexplode("ids"))
-        placed = F.sort_array(F.collect_list(F.struct("pos", result.alias("found"))))
-        found = items.join(pairs, F.col("col") == F.col(left), "left").groupBy("ids")
-        pairs = found.agg(placed["found"]).toDF(left, right)
-        changed = f"Column {column!r} changes each time that Spark computes it. Save it first."
-        result = (
-            F.when(F.col(right).isNotNull(), F.col(right))
-            .when(F.size(keys) == 0, F.array().cast(T.ArrayType(result_type)))
-            .when(keys.isNotNull(), F.raise_error(changed))
-        )
-    joined = df.join(pairs, keys == F.col(left), "left")
-    return joined.withColumn(output, result.alias(output, metadata=marks)).drop(left, right)
 
 
 def _given_ids(ids: Iterable[str | int]) -> pa.Array:
@@ -362,9 +238,18 @@ def build_vocabulary(
         min_count: Ids that occur less often are unknown.
         max_size: The most that `len()` may be, which counts the unknown id.
     """
-    kind = id_type(df, column)
-    counted = count_ids(df, column, kind).withColumn("index", F.lit(None).cast("long"))
-    found = number(counted, min_count, max_size)
-    if found.size == 1:
-        raise DataError(f"Column {column!r} has no id that occurs at least {min_count} times.")
-    return Vocabulary(Facts(kind, found.size, found.unknown_count), found.rows)
+    return build_vocabularies(df, [column], min_count=min_count, max_size=max_size)[column]
+
+
+def build_vocabularies(
+    df: DataFrame, columns: Sequence[str], *, min_count: int = 1, max_size: int | None = None
+) -> dict[str, Vocabulary]:
+    """What `build_vocabulary` gives for each of these columns, from one pass over `df`."""
+    kinds = {column: id_type(df, column) for column in keys.names("columns", columns)}
+    numbered = number(count_ids(df, kinds), list(kinds.values()), min_count, max_size)
+    vocabularies = {}
+    for (column, kind), found in zip(kinds.items(), numbered, strict=True):
+        if found.size == 1:
+            raise DataError(f"Column {column!r} has no id that occurs at least {min_count} times.")
+        vocabularies[column] = Vocabulary(Facts(kind, found.size, found.unknown_count), found.rows)
+    return vocabularies

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame
@@ -26,8 +25,8 @@ class GroupModels:
     def __init__(self, df: DataFrame, models: DataFrame, by: str | Sequence[str] | None) -> None:
         if by is None or not dataframes.is_dataframe(models):
             raise TypeError("by= and a DataFrame of models from fit_by_group go together.")
-        if df.isStreaming:
-            raise DataError("by= sorts the rows, which a stream cannot. Score in foreachBatch.")
+        dataframes.require_batch("With by=, df", df)
+        dataframes.require_batch("model", models)
         self._df, self._by = df, list(dict.fromkeys(columns_of(df, keys.names("by", by))))
         theirs = map(dataframes.column, columns_of(models, [*self._by, "model"]))
         models = models.select(*theirs).toDF(*self._by, "model")
@@ -51,7 +50,7 @@ class GroupModels:
         return [dataframes.column(n).alias(k) for n, k in zip(self._by, self._keys, strict=True)]
 
     def description(self) -> Servable:
-        """The inputs and outputs of one of the models, which an executor loads."""
+        """One of the models, which an executor loads to describe it."""
         shipping.prepare(self._df.sparkSession)
         found = jobs.collect(self._models.select("model").coalesce(1).limit(1), _describe)
         if not any(found):
@@ -82,7 +81,7 @@ class GroupModels:
 
 def _describe(batches: Iterable[pa.RecordBatch]) -> Servable | None:
     for batch in batches:
-        return replace(load_group_model(batch.column(0)[0].as_py()), archive=b"")
+        return load_group_model(batch.column(0)[0].as_py())
     return None
 
 

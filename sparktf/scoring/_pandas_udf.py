@@ -5,23 +5,31 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pyspark.sql import Column
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.functions import pandas_udf
 from pyspark.sql.pandas.types import from_arrow_type
 
 from sparktf._platform import arrow, dataframes, quiet, sessions
 from sparktf.errors import DataError
-from sparktf.io._schema._columns import folding
+from sparktf.io._schema._columns import folding, is_row
+from sparktf.io._schema._features import Features, Pad, Selection, features_of, is_numeric
 from sparktf.scoring._executor._bad_rows import Batch
 from sparktf.scoring._executor._predictor import Predictor
-from sparktf.scoring._serving._feeding import Feed, feeds_by_position, in_order, with_fields_of
-from sparktf.scoring._serving._servable import Servable
+from sparktf.scoring._serving._feeding import (
+    Feed,
+    column_type,
+    for_arguments,
+    in_order,
+    with_fields_of,
+)
+from sparktf.scoring._serving._servable import ModelInput, Servable
 
 # A name that is alone, last in a path such as `table.column`, or an alias.
 _NAME = re.compile(r"(?:.* AS |(?:(?:`(?:[^`]|``)*`|\w+)\.)*)(?:`((?:[^`]|``)*)`|([^`.()]+))", re.S)
@@ -41,36 +49,52 @@ def name_of(column: Any) -> str | None:
     return found and (found[2] or found[1].replace("``", "`"))
 
 
-def fills_of(
-    model: Servable, names: Sequence[str | None], fill: Mapping[str, Any], ignore_case: bool
-) -> list[Any]:
-    """Each argument's fill: that of its column's name, or else that of the input that it feeds."""
-    fold = folding(ignore_case)
-    known = {fold(name) for name in (*names, *model.names) if name}
-    if unknown := [name for name in fill if fold(name) not in known]:
-        raise DataError(
-            f"fill= names {unknown[0]!r}, which is none of the UDF's columns, and none of the "
-            f"model's inputs {model.names}."
-        )
-    folded = {fold(name): value for name, value in fill.items()}
-    found = [folded.get(fold(name or "")) for name in names]
-    for feed in feeds_by_position(model, len(names)):
-        for at in feed.columns:
-            is_struct_of_inputs = len(names) < len(model.names)
-            own = (fill or None) if is_struct_of_inputs else folded.get(fold(feed.input.name))
-            found[at] = own if found[at] is None else found[at]
-    return found
+@dataclass(frozen=True)
+class _Arguments:
+    """What the UDF takes: the columns that the Features name, or else the model's inputs."""
+
+    takes: Servable  # its inputs are those
+    feeds: Sequence[Feed]
+    fill: Any
+    ignore_case: bool
+
+    def feeds_for(self, count: int) -> list[Feed]:
+        return for_arguments(self.feeds, self.takes.names, count)
+
+    def fills(self, names: Sequence[str | None]) -> list[Any]:
+        """Each argument's fill: that of its column's name, or else that of its place."""
+        if not isinstance(self.fill, Mapping):
+            return [self.fill] * len(names)
+        fold, own = folding(self.ignore_case), self.takes.names
+        known = {fold(name) for name in (*names, *own) if name}
+        if unknown := [name for name in self.fill if fold(name) not in known]:
+            raise DataError(
+                f"fill= names {unknown[0]!r}, which is none of the UDF's columns, and none of the "
+                f"model's inputs {own}."
+            )
+        folded = {fold(name): value for name, value in self.fill.items()}
+        if len(names) < len(own):  # one struct of them all
+            return [folded.get(fold(names[0] or ""), self.fill or None)]
+        places = own if len(names) == len(own) else own * len(names)
+        return [
+            folded.get(fold(name or ""), folded.get(fold(place)))
+            for name, place in zip(names, places, strict=True)
+        ]
 
 
 def predict_udf(
     model: Any,
     *,
+    inputs: Features | Selection = None,
     batch_size: int | None = None,
     signature: str | None = None,
     custom_objects: Mapping[str, Any] | None = None,
     safe_mode: bool = True,
-    fill: Mapping[str, Any] | None = None,
+    fill: Mapping[str, Any] | float | None = None,
     on_error: str = "raise",
+    pad: Mapping[str, Pad | int | Sequence[int] | None] | None = None,
+    ragged: str | Sequence[str] | None = None,
+    like: DataFrame | None = None,
 ) -> Any:
     """Return a pandas UDF that applies `model`. Named outputs come as a struct.
 
@@ -79,36 +103,46 @@ def predict_udf(
     the inputs, are matched by name. Others, and all of SQL's unnamed arguments, go in the order of
     the UDF's `inputs`, and are refused if the model takes a dict. The arguments are those of
     `score`; `fill` may also name the model's inputs.
+
+    With `inputs`, or for a fitted stage, the UDF takes those columns in place of the model's
+    inputs. `like` is a DataFrame that has them, from which `preprocess` gets their types.
     """
     quiet.import_tensorflow()
-    from sparktf.scoring._driver._export import to_servable
+    from sparktf.scoring._driver._preparing import feeds_without_table, prepare
 
-    servable = to_servable(model, signature, custom_objects, safe_mode)
-    predictor = Predictor(sessions.session(), servable, batch_size, on_error=on_error)
+    features, spark = features_of(inputs, fill=fill, pad=pad, ragged=ragged), sessions.session()
+    loading = {"signature": signature, "custom_objects": custom_objects, "safe_mode": safe_mode}
+    binding, ignore_case = (
+        prepare(like, model, features, True, **loading),
+        sessions.ignores_case(spark),
+    )
+    servable, predictor = binding.model, Predictor(spark, binding, batch_size, on_error)
+    taken, feeds = feeds_without_table(binding, features.columns, ignore_case)
+    takes = replace(
+        predictor.model,
+        inputs=tuple(ModelInput((name,), "", None) for name in taken),
+        is_ordered=binding.first.is_ordered or binding.features.columns is not None,
+    )
+    arguments = _Arguments(takes, feeds, binding.features.fill, ignore_case)
     kind: Any = from_arrow_type(servable.result_type)
-    filled, ignore_case = dict(fill or {}), sessions.ignores_case(sessions.session())
 
     def udf_for(names: Sequence[str | None] | None) -> Any:
         # Spark would read type hints as the UDF's kind.
         def predict(*given, **keywords):  # type: ignore[no-untyped-def]
             columns, unnamed = list(given), [None] * (len(given) + len(keywords))
             if names is None:  # in SQL
-                columns = in_order(
-                    predictor.model, given, [None] * len(given), keywords, ignore_case
-                )
-            return _predict(predictor, columns, names or unnamed, filled, ignore_case)
+                columns = in_order(takes, given, [None] * len(given), keywords, ignore_case)
+            return _predict(predictor, arguments, columns, names or unnamed)
 
         return pandas_udf(predict, kind)  # type: ignore[call-overload]
 
     @functools.wraps(udf_for(None))
     def call(*positional: Any, **keywords: Any) -> Column:
-        columns = in_order(
-            predictor.model, positional, [*map(name_of, positional)], keywords, ignore_case
-        )
+        columns = in_order(takes, positional, [*map(name_of, positional)], keywords, ignore_case)
         names = list(map(name_of, columns))
-        udf, fills = udf_for(names), fills_of(predictor.model, names, filled, ignore_case)
+        udf, fills = udf_for(names), arguments.fills(names)
         given = [F.col(column) if isinstance(column, str) else column for column in columns]
-        feeds = feeds_by_position(predictor.model, len(given))
+        feeds = arguments.feeds_for(len(given))
         exact = {at for feed in feeds if _takes_integers(feed) for at in feed.columns}
         arrays = {f.columns[0] for f in feeds if f.input.dims and len(f.columns) == 1}
         are_names = all(isinstance(column, str) and column.isidentifier() for column in columns)
@@ -125,7 +159,7 @@ def predict_udf(
             result = F.when(functools.reduce(lambda a, b: a | b, present), result)
         return result
 
-    vars(call)["inputs"] = servable.names
+    vars(call)["inputs"] = taken
     return call
 
 
@@ -143,12 +177,11 @@ def _exact(column: Column, fill: Any) -> Column:
 
 def _predict(
     predictor: Predictor,
+    arguments: _Arguments,
     columns: Sequence[Any],
     given_names: Sequence[str | None],
-    fill: Mapping[str, Any],
-    ignore_case: bool,
 ) -> Any:
-    feeds = feeds_by_position(predictor.model, len(columns))
+    feeds, ignore_case = arguments.feeds_for(len(columns)), arguments.ignore_case
     maps = {at for feed in feeds if feed.fields in (("keys",), ("values",)) for at in feed.columns}
     arrays = [_to_arrow(column, at in maps) for at, column in enumerate(columns)]
     feeds = [with_fields_of(feed, [a.type for a in arrays], ignore_case) for feed in feeds]
@@ -156,10 +189,15 @@ def _predict(
         if "int" in feed.input.dtype:
             for at in feed.columns:
                 _require_unrounded(arrays[at], feed.fields)
-    fills = fills_of(predictor.model, given_names, fill, ignore_case)
-    for at, value in enumerate(fills):
-        if value is not None and pa.types.is_null(arrays[at].type):  # pandas has lost its type
-            arrays[at] = pa.nulls(len(arrays[at]), pa.array([value]).type)
+    fills = arguments.fills(given_names)
+    if not isinstance(arguments.fill, Mapping):  # one number, for the numeric columns
+        texts = {at for feed in feeds if feed.input.dtype == "string" for at in feed.columns}
+        for at, array in enumerate(arrays):
+            if at in texts or not ("null" in str(array.type) or is_numeric(array.type)):
+                fills[at] = None
+    for feed in feeds:
+        for at in () if feed.fields else feed.columns:
+            arrays[at] = _with_lost_type(arrays[at], feed, fills[at])
     names = [
         name if name and given_names.count(name) == 1 else f"argument {at}"
         for at, name in enumerate(given_names, 1)
@@ -170,6 +208,18 @@ def _predict(
         return _to_pandas(result)
     parts = zip(result.type, result.flatten(), strict=True)
     return pd.DataFrame({field.name: _to_pandas(part) for field, part in parts})
+
+
+def _with_lost_type(array: pa.Array, feed: Feed, fill: Any) -> pa.Array:
+    """pandas has no type for a batch that holds only nulls and empty arrays."""
+    depth, kind = 0, array.type
+    while arrow.is_list(kind):
+        depth, kind = depth + 1, kind.value_type
+    if not pa.types.is_null(kind):
+        return array
+    dims = [] if len(feed.columns) > 1 else list(feed.input.dims or ())
+    levels = max(depth, len(dims) if dims != [1] or feed.pad or is_row(fill) else 0)
+    return pa.array(array.to_pylist(), column_type(feed.input.dtype, levels, fill))
 
 
 def _to_arrow(column: Any, is_map: bool = False) -> pa.Array:

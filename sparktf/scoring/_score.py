@@ -16,31 +16,26 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_type
 
-from sparktf._platform import dataframes, keys, storage
+from sparktf._platform import dataframes, keys, quiet, storage
 from sparktf.errors import DataError
 from sparktf.io import SparkDatasetConverter
 from sparktf.io._schema._columns import find_columns, folding, ignores_case, require_fill
-from sparktf.scoring._by_group import GroupModels
-from sparktf.scoring._driver._files import FileRows
-from sparktf.scoring._driver._frames import (
-    preprocessed_servables,
-    sample_of,
-    schema_of,
-    servable_for,
-)
-from sparktf.scoring._executor._bad_rows import Batch
-from sparktf.scoring._executor._predictor import Predictor
-from sparktf.scoring._serving._feeding import (
-    Feed,
+from sparktf.io._schema._features import (
+    Features,
+    Pad,
     Selection,
     column_names,
-    feeds_by_name,
-    leaf_of,
-    with_fields_of,
+    features_of,
+    fills_of,
 )
-from sparktf.scoring._serving._servable import Servable
+from sparktf.scoring._by_group import GroupModels
+from sparktf.scoring._driver._files import FileRows
+from sparktf.scoring._driver._frames import sample_of, schema_of
+from sparktf.scoring._executor._bad_rows import Batch
+from sparktf.scoring._executor._predictor import Predictor
+from sparktf.scoring._serving._feeding import Feed, leaf_of, with_fields_of
+from sparktf.scoring._serving._servable import DEFAULT_OUTPUT, Servable
 
-_DEFAULT_OUTPUT = "prediction"
 _LIKE_AN_ID = re.compile(r"(?i:(^|_)(u?u?id|key|path|ur[il]|file|(file)?name|sku))$|[a-z]I[dD]$")
 
 
@@ -48,11 +43,11 @@ def score(
     df: DataFrame | SparkDatasetConverter | storage.PathLike,
     model: Any,
     *,
-    inputs: Selection = None,
-    output: str | Mapping[str, str] = _DEFAULT_OUTPUT,
+    inputs: Features | Selection = None,
+    output: str | Mapping[str, str] = DEFAULT_OUTPUT,
     batch_size: int | None = None,
     signature: str | None = None,
-    fill: Mapping[str, Any] | None = None,
+    fill: Mapping[str, Any] | float | None = None,
     custom_objects: Mapping[str, Any] | None = None,
     safe_mode: bool = True,
     check_shapes: bool = True,
@@ -60,6 +55,8 @@ def score(
     preprocess: Callable[..., Any] | None = None,
     by: str | Sequence[str] | None = None,
     keep: str | Sequence[str] | None = None,
+    pad: Mapping[str, Pad | int | Sequence[int] | None] | None = None,
+    ragged: str | Sequence[str] | None = None,
 ) -> DataFrame:
     """Return `df` with the model's outputs as further columns.
 
@@ -68,14 +65,17 @@ def score(
             those themselves, which with `keep` is much faster.
         model: A Keras model, or the path or URL of a .keras file, an .h5 file, or the folder of
             a Keras model, a SavedModel or an MLflow model.
-            Or MLflow's `models:/` or `runs:/` URI. With `by`, the result of `fit_by_group`.
+            Or MLflow's `models:/` or `runs:/` URI, or a fitted `KerasModel`. With `by`, the result
+            of `fit_by_group`.
         inputs: A column, a list, or `{model input: column}`. By default names are matched.
-            Several scalar columns can feed one vector input.
+            Several scalar columns can feed one vector input. Or `Features`, whose short form is
+            this with `fill`, `pad`, `ragged` and `preprocess`.
         output: The new column. Named outputs get one each, under their own names: a string
             here is put before those, and `{model output: column}` picks and renames them.
         batch_size: Rows in a call of the model; up to 1,024 by default.
         signature: The SavedModel function to call.
-        fill: The value that stands in for nulls, by column. Other nulls give a null output.
+        fill: The value that stands in for nulls, by column, or one number for all numeric ones.
+            Other nulls give a null output.
         custom_objects: Your own classes in a .keras or .h5 file, by name.
         safe_mode: False lets a model file run the code of its Lambda layers.
         check_shapes: Read a few rows now, so that arrays of the wrong length fail here. Turn it
@@ -86,37 +86,41 @@ def score(
             then names the columns that were its features.
         by: The key's column or columns. Each row gets the output of its key's model, or a null.
         keep: The columns of `df` that the result has, before the outputs. By default all.
+        pad: A `Pad` or a length, by column. By default it is the one with which a runner trained.
+        ragged: Array columns that are not padded.
     """
     rows = _rows_of(df)
     present = rows.stored_columns if isinstance(rows, FileRows) else rows.columns
     ignore_case = ignores_case(rows)
     find = functools.partial(find_columns, present=present, ignore_case=ignore_case)
     kept = present if keep is None else list(dict.fromkeys(find(_kept_columns(keep))))
-    fill = dict(zip(find(fill or {}), (fill or {}).values(), strict=True))
-    if preprocess is not None and not callable(preprocess):
-        raise TypeError(f"preprocess must be a function, not {type(preprocess).__name__}.")
-    groups = first = None
+    features = features_of(inputs, fill=fill, pad=pad, ragged=ragged, preprocess=preprocess)
+    groups = None
     if by is not None or dataframes.is_dataframe(model):
         if isinstance(rows, FileRows):  # Spark must bring each key's rows together
-            named = inputs is not None and by and [*column_names(inputs), *keys.names("by", by)]
-            rows = rows.frame(list(dict.fromkeys([*kept, *find(named or rows.columns)])))
+            named = column_names(features.columns)
+            named = [*named, *keys.names("by", by)] if named and by else rows.columns
+            rows = rows.frame(list(dict.fromkeys([*kept, *find(named)])))
         groups = GroupModels(rows, model, by)
         model = groups.description()
+    quiet.import_tensorflow()
+    from sparktf.scoring._driver._preparing import prepare, require_unknown_padding
+
     loading = {"signature": signature, "custom_objects": custom_objects, "safe_mode": safe_mode}
-    if preprocess is not None:
-        found = preprocessed_servables(rows, model, preprocess, inputs, check_shapes, **loading)
-        servable, first, inputs = found
-    else:
-        servable = model if groups else servable_for(rows, model, inputs, **loading)
-    names, feeds = feeds_by_name(first or servable, inputs, rows.columns, ignore_case)
+    binding = prepare(rows, model, features, check_shapes, **loading)
+    names, feeds = binding.feeds(rows.columns, ignore_case)
+    servable = binding.model
     added = _output_columns(servable, output, kept, folding(ignore_case))
     types = schema_of(rows, names).types
     feeds = [with_fields_of(feed, types, ignore_case) for feed in feeds]
     leaves = [[leaf_of(f, names[at], types[at]) for at in f.columns] for f in feeds]
-    for name, kind in zip(names, types, strict=True):
-        require_fill(name, kind, fill.get(name))
-    predictor = Predictor(rows.sparkSession, servable, batch_size, fill, on_error, first)
-    has_shapes = on_error == "raise" and any(any(group[0].dims) for group in leaves)
+    require_unknown_padding(binding, names, feeds)
+    fills = fills_of(binding.features.fill, dict(zip(names, types, strict=True)))
+    if isinstance(binding.features.fill, Mapping):  # one number need only fit where it is used
+        for name, kind in zip(names, types, strict=True):
+            require_fill(name, kind, fills.get(name))
+    predictor = Predictor(rows.sparkSession, binding, batch_size, on_error).filling(fills)
+    has_shapes = on_error == "raise" and any(any(own[0].dims) or own[0].pad for own in leaves)
     is_uncounted = not predictor.null_rows.reaches_driver
     if check_shapes and (has_shapes or is_uncounted) and (sample := sample_of(rows, names)):
         if has_shapes:
@@ -140,7 +144,11 @@ def score(
         needed = map(dataframes.column, dict.fromkeys([*kept, *read]))
         narrow = rows if keep is None else rows.select(*needed)
         scored = _with_column(narrow, result, lambda *own: predict(predictor, own), read, kind)
-    parts = [(F.col(result)[key] if key else F.col(result)).alias(c) for key, c in added.items()]
+    parts = []
+    for key, column in added.items():
+        value = F.col(result)[key] if key else F.col(result)
+        is_number = pa.types.is_floating(dict(servable.outputs)[key])
+        parts.append((value.cast("double") if is_number else value).alias(column))  # for evaluators
     if keep is None:
         return scored.select("*", *parts).drop(result)
     return scored.select(*map(dataframes.column, kept), *parts)
@@ -200,7 +208,7 @@ def _output_columns(
     elif not isinstance(output, str):
         raise TypeError(f"output must be a column's name or a dict, not {output!r}.")
     elif model.is_named:
-        added = {n: n if output == _DEFAULT_OUTPUT else f"{output}_{n}" for n in names}
+        added = {n: n if output == DEFAULT_OUTPUT else f"{output}_{n}" for n in names}
     else:
         added = {"": output}
     taken = [fold(name) for name in (*present, *added.values())]

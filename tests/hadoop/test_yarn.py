@@ -16,6 +16,7 @@ from sparktf._platform import storage
 from tests import documented, s3, sessions
 from tests.hadoop import on_yarn, servers
 from tests.programs import ROOT
+from tests.serving.test_files import check_storage
 from tests.stacks import on_emr7
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200), on_emr7]
@@ -75,6 +76,7 @@ def test_hdfs_behaves_as_a_local_disk_does(cluster, tmp_path, monkeypatch):
 
     monkeypatch.setenv("HADOOP_USER_NAME", servers.USER)
     assert list(observe(f"{cluster.hdfs}/data/files")) == list(observe(f"{tmp_path}/files"))
+    check_storage(f"{cluster.hdfs}/data/models")
 
 
 def test_the_readmes_program_needs_no_setting(cluster, tmp_path, monkeypatch):

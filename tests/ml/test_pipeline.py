@@ -14,7 +14,7 @@ from pyspark.ml.feature import VectorAssembler
 
 import sparktf
 from sparktf.ml import KerasEstimator, KerasModel
-from sparktf.ml._model import describe_loss, meaning_of
+from sparktf.ml._model import describe_loss
 from tests.sessions import session
 from tests.stacks import on_both
 
@@ -89,8 +89,8 @@ def test_format_1_opens_and_a_later_one_is_refused(tmp_path):
     scored = KerasModel.load(str(path)).transform(spark.sql("select array(1d, 10d) features"))
     assert scored.dtypes[-1] == ("prediction", "double") and scored.first().prediction == 33
     (metadata,) = (path / "metadata").glob("part-*")
-    metadata.write_text(metadata.read_text().replace('"version":1', '"version":3'))
-    with pytest.raises(sparktf.DataError, match="format version 3"):
+    metadata.write_text(metadata.read_text().replace('"version":1', '"version":4'))
+    with pytest.raises(sparktf.DataError, match="format version 4"):
         KerasModel.load(str(path))
 
 
@@ -125,8 +125,8 @@ def test_what_an_output_means_is_read_from_the_model(name):
     model = keras.Sequential([keras.Input([2]), keras.layers.Dense(3, activation, use_bias=False)])
     model.set_weights([np.array([[1, -2, 3], [0, 1, 1]])])
     model.compile("sgd", loss)
-    meaning = meaning_of(model, describe_loss(model), df, label, "features")
-    scored = KerasModel._of(model, df, "features", {}, meaning).setTask(task).transform(df)
+    stage = KerasModel._of(model, df, sparktf.Features("features"), label, {}, describe_loss(model))
+    scored = stage.setTask(task).transform(df)
     output = model(np.array([[2.0, 1.0]])).numpy()[0]
     if isinstance(link, str):
         with pytest.raises(Exception, match=link):

@@ -9,6 +9,7 @@ import sparktf
 from sparktf._platform import storage
 from tests import s3, sessions
 from tests.runner import resumable
+from tests.serving.test_files import check_storage
 
 pytestmark = pytest.mark.slow
 
@@ -60,6 +61,10 @@ def test_rows_checkpoints_and_models_on_s3(spark, env, tmp_path):
     storage.remove("s3://lake/a b/day=1/part.parquet")
     with pytest.raises(sparktf.DataError, match="day=1/part.parquet is missing"):
         rows.dataset(4)
+
+
+def test_exports_and_keras_files(env):
+    check_storage("s3://lake/models")
 
 
 def test_tfrecord_files_too_large_to_copy_are_uploaded_again(env, monkeypatch):

@@ -60,3 +60,23 @@ def test_bad_input_is_named(spark):
     ]:
         with pytest.raises(sparktf.DataError, match=message):
             sparktf.ranking_metrics(listed, truth, k=3, **IDS)
+
+
+def test_lists_that_were_ranked_again(spark):
+    from pyspark.sql import functions as F
+
+    listed = spark.sql("values (1, 7, 1, 0.1d), (1, 8, 2, 0.9d)").toDF(
+        "u.id", "item", "rank", "score"
+    )
+    truth = listed.where("item = 8")
+    listed = listed.selectExpr("*", "score blend", "rank place")
+    for order_by, want in (("score", 1), ("rank", 0), ("blend", 1), (F.asc("blend"), 0)):
+        found = sparktf.ranking_metrics(listed, truth, k=1, order_by=order_by, **IDS)
+        assert found["recall@1"] == want
+    for order_by, said in (
+        (None, 'order_by="score"'),
+        ("place", "F.asc"),
+        ("scor", "Did you mean"),
+    ):
+        with pytest.raises(sparktf.DataError, match=said):
+            sparktf.ranking_metrics(listed, truth, k=1, order_by=order_by, **IDS)

@@ -11,7 +11,7 @@ import tensorflow as tf
 import tf_keras
 
 import sparktf
-from tests.sessions import session
+from tests.sessions import configured, session
 
 TEXTS = ["", " ", "a", "A", "a\nb", "[UNK]", "é", "\U0001f600", "\uffff", "null", "0", "'; --"]
 NUMBERS = [-1, 0, -2, 2**53, 2**53 + 1, -(2**63), 2**63 - 1, 7]
@@ -168,3 +168,29 @@ def test_tf_keras_saves_a_layers_ids_and_does_not_search_them_for_weights(ids, t
         model.save(tmp_path / name)
         loaded = tf_keras.models.load_model(tmp_path / name)
         assert loaded(tf.constant(ids)).numpy().tolist() == list(range(1, len(ids) + 1))
+
+
+@pytest.mark.slow
+def test_many_columns_in_one_pass(spark):
+    from pyspark.sql import functions as F
+
+    reads = spark.sparkContext.accumulator(0)
+
+    def counted(n):
+        reads.add(1)
+        return n
+
+    df = spark.range(0, 60, 1, 2).select(
+        F.udf(counted, "int").asNondeterministic()("id").alias("n")
+    )
+    df = df.selectExpr("n % 7 a", "nullif(string(n % 11), '3') b", "array(n % 3, n % 50) c")
+    with configured(spark, {"spark.sql.adaptive.coalescePartitions.enabled": "false"}):
+        found = sparktf.build_vocabularies(df, ["a", "B", "c"], min_count=2, max_size=9)
+    assert reads.value == 60 and list(found) == ["a", "B", "c"]
+    for at, vocabulary in enumerate(found.values()):
+        values = [v for row in df.collect() for v in (row[at] if at == 2 else [row[at]])]
+        counts = collections.Counter(value for value in values if value is not None)
+        order = sorted((v for v in counts if counts[v] >= 2), key=lambda v: (-counts[v], v))[:8]
+        assert vocabulary.layer().get_vocabulary()[1:] == order
+        known = [counts[value] for value in order]
+        assert vocabulary.counts.tolist() == [len(values) - sum(known), *known]

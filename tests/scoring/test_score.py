@@ -252,9 +252,9 @@ def test_a_udf_keeps_its_version_and_each_process_loads_it_once(spark, tmp_path)
 
 
 def test_the_cache_drops_the_model_used_least_recently(tmp_path):
-    from sparktf.scoring._driver import _export
+    from sparktf.scoring._driver import _tracing
 
-    model = _export.to_servable(export(tmp_path, lambda x: x, tf.TensorSpec([None])))
+    model = _tracing.to_servable(export(tmp_path, lambda x: x, tf.TensorSpec([None])))
     loaded = []
     for digest in "abcdaeab":
         _predictor.loaded_endpoint(
@@ -277,9 +277,9 @@ def test_structured_streaming(spark, rows, tmp_path):
 
 
 def test_mistakes_fail_on_the_driver_with_expected_and_found(rows):
-    from sparktf.scoring._driver import _export
+    from sparktf.scoring._driver import _tracing
 
-    model = _export.to_servable(mlp(keras))
+    model = _tracing.to_servable(mlp(keras))
     df = rows.withColumns({"short": F.slice("x", 1, 3), "text": F.lit("a")})
     expected = r"expects 'x' \(float32, shape \(None, 4\)\), and found "
     for options, message in [

@@ -301,8 +301,10 @@ class Call:
         keras, model, dataset = self.keras, self.model, feed.data.dataset
         if feed.trace is None and isinstance(trace, Step):
             _table_ids.require_ids_in_range(keras, model, trace.traced, dataset)
+            _table_ids.require_unknown_padding(trace.traced, dataset)
         if feed.trace is None and mode == "train":
             _table_ids.note_numberings(keras, model, feed.ids, dataset)
+            _table_ids.note_features(model, dataset)
         if isinstance(trace, Step) and self.workers.count > 1:
             used = {id(v.handle): v for v in (*keras.weights(model), *trace.variables)}
             if new := [variable for key, variable in used.items() if key not in self._equal]:

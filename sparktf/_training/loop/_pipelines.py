@@ -127,7 +127,8 @@ class _Pipeline:
                 raise NotKnown("reads through petastorm")
             share = stage.epochs.shares[0]
             order = share.seed and (share.seed[0], share.window_bytes)
-            return digest_of_parts(stage.element_spec, stage.leaves, order)
+            pads = [leaf.pad for leaf in stage.leaves if leaf.pad]
+            return digest_of_parts(stage.element_spec, stage.leaves, order, *pads)
         if kind == "Cache" and stage._filename.numpy():
             raise NotKnown("reads a cache file")
         held = [value for value in vars(stage).values() if value is not stage._variant_tensor]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -25,7 +26,9 @@ from sparktf._training.step._ids import (
 from sparktf._training.step._layout import component_specs
 from sparktf._training.workers._shards import beyond_table
 from sparktf.errors import DataError
+from sparktf.io._reading._pipeline import converter_datasets, pipeline_stages
 from sparktf.io._schema._columns import Leaf
+from sparktf.io._schema._feature_specs import indirect, note_on
 from sparktf.io._schema._profile import ValueFacts
 
 _KEEPS_ROWS = ("Prefetch", "Options", "Repeat", "Shuffle", "Cache", "AssertCardinality")
@@ -51,6 +54,27 @@ def require_ids_in_range(
                         f"Column {leaf.path[0]!r} holds the id {facts.highest}, which "
                         + beyond_table(name, rows)
                     )
+
+
+def require_unknown_padding(traced: Traced | None, dataset: tf.data.Dataset) -> None:
+    """Refuse a padding value that a lookup, in the pipeline or the step, knows as an id."""
+    if traced and any(leaf.pad for origin in converter_datasets(dataset) for leaf in origin.leaves):
+        IdFlow(traced, _argument_facts(traced, dataset))
+
+
+def note_features(model: Model, dataset: tf.data.Dataset) -> None:
+    """Note on the model how its features were read, so that scoring can read them alike."""
+    found = [o.feature_specs for o in converter_datasets(dataset) if o.feature_specs is not None]
+    if len(found) > 1:
+        note_on(model, indirect(found))
+    elif found:
+        kinds = set(map(kind_of, pipeline_stages(dataset, into_origins=False)))
+        is_unchanged = kinds <= {"Converter", *KEEPS_ELEMENTS}
+        direct = [] if is_unchanged else [leaf.keys for leaf, _ in _columns(dataset).values()]
+        tensors = [
+            replace(one, is_direct=is_unchanged or one.keys in direct) for one in found[0].tensors
+        ]
+        note_on(model, replace(found[0], tensors=tuple(tensors)))
 
 
 def _columns(dataset: tf.data.Dataset) -> dict[int, tuple[Leaf, ValueFacts]]:
@@ -85,6 +109,8 @@ def _leaf_facts(dataset: tf.data.Dataset) -> list[IdFacts]:
         for at, leaf in enumerate(dataset.leaves):
             if lineage := _facts(dataset, leaf.path[:1]).lineage:
                 found[at] = IdFacts(frozenset([Encoded(lineage)]))
+            if leaf.pad is not None:
+                found[at] = found[at]._replace(padding=frozenset([(leaf.path[0], leaf.pad.value)]))
         return found
     inputs = [_leaf_facts(source) for source in dataset._inputs()]
     functions = [Traced(wrapped.function) for wrapped in dataset._functions()]
@@ -96,6 +122,7 @@ def _leaf_facts(dataset: tf.data.Dataset) -> list[IdFacts]:
         return [facts for source in inputs for facts in source]
     # Any other stage may put whatever it is given, or looks up, into any tensor.
     anything = joined([IdFacts(), *(facts for source in inputs for facts in source)])
+    anything = anything._replace(padding=frozenset())  # which is refused only where it is certain
     for traced in functions:
         anything = joined([anything, *IdFlow(traced, [anything] * len(traced.given)).outputs])
     return [joined([anything, _unknown(spec)]) for spec in specs]
@@ -114,7 +141,7 @@ def _argument_facts(traced: Traced, dataset: tf.data.Dataset) -> list[IdFacts]:
     if [op.dtypes[0] for op in traced.given] != [
         s.dtype for s in component_specs(leaf_specs(dataset))
     ]:
-        return [joined(found)] * len(traced.given)
+        return [joined(found)._replace(padding=frozenset())] * len(traced.given)
     return found
 
 

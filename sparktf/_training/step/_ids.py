@@ -24,6 +24,7 @@ from sparktf._training.step._captures import hash_tables, variable_spec, variabl
 from sparktf._training.step._digest import digest_of_parts
 from sparktf._training.step._graph import Graph, Op, Output, Traced, writes_variable
 from sparktf._training.step._program import warn_once
+from sparktf.errors import DataError
 
 LARGE_TABLE_BYTES = 8 << 20
 # Ops that hand on every entry of their first input.
@@ -36,6 +37,12 @@ SOME_IDS = {
     **dict.fromkeys(["SparseToDense", "SelectV2", "Select"], slice(2, 3)),
     "ConcatV2": slice(-1),
     "Pack": slice(None),
+}
+_KEEPS_PADDING = {
+    **SOME_IDS,
+    **dict.fromkeys(["SelectV2", "Select"], slice(1, 3)),
+    **dict.fromkeys(["EnsureShape", "BroadcastTo", "ReverseV2", "PadV2", "Unique"], slice(1)),
+    **dict.fromkeys(["RaggedTensorToVariant", "RaggedTensorFromVariant"], slice(None)),
 }
 _NO_IDS = ("Const", "Fill", "ZerosLike", "Range")  # padding, or all rows in their order
 _DENSE_WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceApply")
@@ -127,6 +134,18 @@ def arguments_returned(traced: Traced) -> list[int | None]:
     return [places.get(_origin(output)) for output in traced.graph.outputs]
 
 
+def floats_used_as_ids(traced: Traced) -> set[int]:
+    """The float arguments whose entries are turned into integers, doubles or text."""
+    used = {
+        origin
+        for op in traced.graph.ops
+        if op.type == "AsString"
+        or (op.type == "Cast" and (op.dtypes[0].is_integer or op.dtypes[0] == tf.float64))
+        for origin in _origins(op.inputs[0])
+    }
+    return {at for at, op in enumerate(traced.given) if op in used and op.dtypes[0] == tf.float32}
+
+
 def warn_of_walked_tables(traced: Traced) -> None:
     variables = variables_by_handle(traced)
     written = [
@@ -157,6 +176,7 @@ class IdFacts(NamedTuple):
     places: frozenset[Any] = frozenset()
     is_data: bool = True  # it depends on the batch's values
     handles: frozenset[Op] = frozenset()  # what it is computed from, unless it is data
+    padding: frozenset[tuple[str, Any]] = frozenset()  # the columns and values that it may hold
 
 
 def joined(facts: Iterable[IdFacts]) -> IdFacts:
@@ -188,7 +208,7 @@ class IdFlow:
             if op.bodies:
                 facts[op] = self._through_bodies(op, inputs)
             else:
-                found = self._through(op, inputs)
+                found = self._through(op, inputs)._replace(padding=self._padding(op, inputs))
                 facts[op] = [
                     found._replace(places=frozenset()) if shape == () else found
                     for shape in op.shapes
@@ -204,6 +224,19 @@ class IdFlow:
             if after == inputs:
                 return after
             inputs = after
+
+    def _padding(self, op: Op, inputs: Sequence[IdFacts]) -> frozenset[tuple[str, Any]]:
+        """That of the op's results. It raises if a lookup would take some for an id."""
+        if op.type == "LookupTableFindV2":
+            for column, value in inputs[1].padding:
+                tables = [self._ids(h) for h in inputs[0].handles if h in self._tables]
+                if any(value in ids for ids in filter(None, tables)):
+                    raise DataError(
+                        f"Column {column!r} is padded with {value!r}, which the model's lookup "
+                        "knows as an id, so padding would count as that id.\nPad with a value "
+                        "that is none, as in Pad(length, value=vocabulary.unknown)."
+                    )
+        return joined(inputs[_KEEPS_PADDING.get(op.type, slice(0))]).padding
 
     def _through(self, op: Op, inputs: Sequence[IdFacts]) -> IdFacts:
         found = joined(inputs)

@@ -31,7 +31,18 @@ from sparktf.io._schema._columns import (
     flatten_leaf,
     is_row,
     plan_columns,
+    require_room,
     sparse_leaves,
+    with_padding,
+)
+from sparktf.io._schema._feature_specs import FeatureSpecs, TensorSpec
+from sparktf.io._schema._features import (
+    Features,
+    Pad,
+    column_names,
+    features_of,
+    fills_of,
+    respelled,
 )
 from sparktf.io._schema._profile import ITEM, ValueFacts
 
@@ -63,16 +74,16 @@ class Rows:
         self,
         batch_size: int,
         *,
-        features: Selection = None,
+        features: Features | Selection = None,
         label: Selection = None,
         weight: Selection = None,
         shuffle: bool = False,
         seed: int = 0,
-        fill: Mapping[str, Any] | None = None,
+        fill: Mapping[str, Any] | float | None = None,
         drop_remainder: bool = False,
         shard: tuple[int, int] | None = None,
         ragged: Selection = None,
-        pad: Mapping[str, int | Sequence[int] | None] | None = None,
+        pad: Mapping[str, Pad | int | Sequence[int] | None] | None = None,
         shuffle_bytes: int = WINDOW_BYTES,
         sparse: Selection = None,
     ) -> tf.data.Dataset:
@@ -81,15 +92,16 @@ class Rows:
         Args:
             batch_size: Rows in a step, over all workers.
             features: A name gives a tensor, a list a dict, and None a dict of the other columns.
+                Or `Features`, whose short form is this with `fill`, `pad`, `ragged` and `sparse`.
             label: Makes each element `(x, y)`. A name or a list.
             weight: Makes each element `(x, y, w)`.
             shuffle: Mix the rows anew each epoch, as `seed` decides.
-            fill: The value that stands in for nulls, by column. Any other null is an error.
+            fill: The value that stands in for nulls, by column, or one number for all numeric
+                features. Any other null is an error.
             drop_remainder: Leave out a last batch that is short.
             shard: `(index, count)`. By default this worker's share, or all rows outside a run.
             ragged: Array columns to give as ragged tensors even where all lengths agree.
-            pad: Array columns to give as dense tensors, padded with zeros or empty strings to a
-                length, or to the longest for None. Nothing is ever cut off.
+            pad: Array columns to give as dense tensors, each with a `Pad` or just its length.
             shuffle_bytes: The size of the window within which rows are shuffled.
             sparse: Columns of ML vectors to give as `tf.SparseTensor`.
         """
@@ -97,22 +109,23 @@ class Rows:
         shuffle_bytes = whole_number("shuffle_bytes", shuffle_bytes)
         seed = whole_number("seed", seed, minimum=0) % 2**32
         held, count = _own_shares(shard)
-        parts = self._select(features, label, weight)
+        described = features_of(features, fill=fill, pad=pad, ragged=ragged, sparse=sparse)
+        parts = self._select(described.columns, label, weight)
         given = [name for part in parts for name in _names(part)]
         spelled = dict(zip(given, self._find(given), strict=True))
-        names, ragged, sparse = (
-            list(dict.fromkeys(spelled.values())),
-            *map(self._find, (ragged, sparse)),
-        )
-        fill, pad = self._by_column(fill), self._by_column(pad)
-        leaves = self._leaves(names, fill, ragged)
+        names, options = list(dict.fromkeys(spelled.values())), respelled(described, self._find)
+        inputs = {spelled[name]: name for name in _names(parts[0])}
+        fill = fills_of(options.fill, {n: self._source.schema.field(n).type for n in inputs})
+        pad, ragged, sparse = options.pad, _names(options.ragged), _names(options.sparse)
+        leaves = [self._padded(leaf, pad, fill) for leaf in self._leaves(names, fill, ragged)]
+        specs = _specs(parts[0], inputs, leaves, sparse, described.preprocess is not None)
+        _remember(specs, features)
         whole_row, dense = None, []
         if shuffle and not _context.placement.has_released_order:
             whole_row = whole_row_size(self._source)
             dense = [name for name in names if name not in sparse]
             dense = self._dense_in_batches(dense, {*pad, *ragged}, fill)
-        leaves, widths = self._sparse(leaves, [*sparse, *dense], {*pad, *ragged}, fill)
-        padding = [self._padding(leaf, pad, fill) for leaf in leaves]
+        leaves, widths = self._sparse(leaves, [*sparse, *dense], fill)
         sizes = self._source.shares(count)
         schedules = [_sharding.plan_batches(sizes, at, batch_size, drop_remainder) for at in held]
         if not schedules[0]:
@@ -127,13 +140,10 @@ class Rows:
         import tensorflow as tf
 
         from sparktf.io._reading import _tf_dataset
+        from sparktf.io._schema import _tensors
 
         def arrange(tensors: list[Any]) -> Any:
-            padded = [
-                tensor if lengths is None else _tf_dataset.pad(tensor, lengths)
-                for tensor, lengths in zip(tensors, padding, strict=True)
-            ]
-            return element_of(nest(leaves, padded))
+            return element_of(nest(leaves, list(map(_tensors.padded, tensors, leaves))))
 
         @tf.autograph.experimental.do_not_convert
         def with_sparse(*batch: Any) -> Any:
@@ -180,16 +190,16 @@ class Rows:
         places = nest(leaves, range(len(leaves)))
         places |= {name: places[name]["values"] for name in widths}
         dataset.leaves = [leaves[at] for at in tf.nest.flatten(element_of(places))]
-        return dataset
+        dataset.feature_specs = specs
+        if described.preprocess is None:
+            return dataset
+        return _tensors.preprocessed(dataset, described.preprocess)
 
     def _find(self, selection: Selection) -> list[str]:
         return find_columns(_names(selection), self.columns, self._source.ignore_case)
 
-    def _by_column(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
-        return dict(zip(self._find(list(given or {})), (given or {}).values(), strict=True))
-
     def _select(
-        self, features: Selection, label: Selection, weight: Selection
+        self, features: Any, label: Selection, weight: Selection
     ) -> list[str | Sequence[str]]:
         if weight is not None and label is None:
             raise ValueError("weight needs a label: the element is (features, label, weight).")
@@ -238,7 +248,6 @@ class Rows:
         self,
         leaves: Sequence[Leaf],
         names: Sequence[str],
-        reshaped: Collection[str],
         fill: Mapping[str, Any],
     ) -> tuple[list[Leaf], dict[str, int]]:
         """With two leaves for each sparse column, and each such column's width."""
@@ -249,8 +258,6 @@ class Rows:
                 continue
             if not arrow.is_vector(arrow.plain_type(self._source.schema.field(name).type)):
                 raise DataError(f"Column {name!r} holds no ML vectors, so it cannot be sparse.")
-            if name in reshaped:
-                raise ValueError(f"Column {name!r} cannot be both sparse and ragged or padded.")
             if leaf.dims[0] is None:
                 raise DataError(
                     f"Column {name!r} has vectors of several sizes, so it cannot be sparse."
@@ -264,27 +271,43 @@ class Rows:
             )
         return found, widths
 
-    def _padding(
-        self, leaf: Leaf, pad: Mapping[str, int | Sequence[int] | None], fill: Mapping[str, Any]
-    ) -> list[int] | None:
-        name = leaf.path[0]
-        if name not in pad or (not leaf.dims and len(leaf.keys) > 1):
-            return None
+    def _padded(self, leaf: Leaf, pad: Mapping[str, Pad], fill: Mapping[str, Any]) -> Leaf:
+        if (name := leaf.path[0]) not in pad:
+            return leaf
         levels = [leaf.path[:at] for at, step in enumerate(leaf.path) if at and step == ITEM]
-        if not levels:
-            raise DataError(f"Column {name!r} is not an array, so it cannot be padded.")
-        longest = [self._source.profile.get(path, ValueFacts()).longest or 0 for path in levels]
-        if is_row(fill.get(name)):
+        facts = [self._source.profile.get(path, ValueFacts()) for path in levels]
+        longest = [seen.longest or 0 for seen in facts]
+        if longest and is_row(fill.get(name)):
             longest[0] = max(longest[0], len(fill[name]))
-        asked = pad[name]
-        given = [] if asked is None else list(asked) if isinstance(asked, Sequence) else [asked]
-        lengths = [whole_number("pad", n) for n in given] + longest[len(given) :]
-        if len(lengths) > len(longest) or any(n < m for n, m in zip(lengths, longest, strict=True)):
-            raise DataError(
-                f"Column {name!r} has arrays as long as {longest}, which pad={asked} cannot hold. "
-                "Pad to more, or shorten them in Spark with slice()."
-            )
-        return lengths
+        if any(seen.nulls for seen in facts):  # a null array is an empty one, whatever the others
+            leaf = replace(leaf, dims=(None,) * len(leaf.dims))
+        if (leaf := with_padding(leaf, pad[name], longest)).pad is not None:
+            require_room(leaf, longest)
+        return leaf
+
+
+def _specs(
+    columns: Selection,
+    given: Mapping[str, str],
+    leaves: Sequence[Leaf],
+    sparse: Collection[str],
+    is_preprocessed: bool,
+) -> FeatureSpecs:
+    """`given` has each feature's name as the user spelt it, by that of its column."""
+    tensors = tuple(
+        TensorSpec((given[name], *leaf.keys[1:]), leaf.dtype, leaf.dims, leaf.pad, name in sparse)
+        for leaf in leaves
+        if (name := leaf.path[0]) in given
+    )
+    names = columns if isinstance(columns, str) else _names(columns)
+    return FeatureSpecs(names, tensors, is_preprocessed)
+
+
+def _remember(specs: FeatureSpecs, features: object) -> None:
+    if isinstance(features, Features):
+        vars(features)["_last_read"] = specs
+    if _context.current is not None:
+        _context.feature_specs[specs.to_json()] = specs
 
 
 def nest(leaves: Sequence[Leaf], tensors: Sequence[Any]) -> dict[str, Any]:
@@ -299,11 +322,9 @@ def nest(leaves: Sequence[Leaf], tensors: Sequence[Any]) -> dict[str, Any]:
 
 
 def _names(selection: Selection) -> list[str]:
-    if selection is None:
-        return []
-    if isinstance(selection, Mapping) or not hasattr(selection, "__len__"):
+    if isinstance(selection, Mapping):
         raise TypeError(f"Columns are given as a name or a list of names, not {selection!r}.")
-    return [selection] if isinstance(selection, str) else list(selection)
+    return column_names(selection)
 
 
 def _own_shares(shard: tuple[int, int] | None) -> tuple[range, int]:

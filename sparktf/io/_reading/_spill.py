@@ -41,6 +41,7 @@ class SpillSource:
 
     @classmethod
     def like(cls, df: DataFrame) -> SpillSource:
+        dataframes.require_batch("The DataFrame", df)
         require_supported(df.schema, ignore_case := ignores_case(df))
         profile = dict(lineages(df.schema.jsonValue()))
         return cls(dataframes.arrow_schema(df.schema), profile, ignore_case=ignore_case)

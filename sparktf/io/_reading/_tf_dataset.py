@@ -22,6 +22,7 @@ from sparktf.io._reading import _packing
 from sparktf.io._reading._reader import CHUNK_BYTES, BlockReader, Rows
 from sparktf.io._reading._sharding import EqualBatches, side_by_side
 from sparktf.io._schema._columns import Leaf
+from sparktf.io._schema._feature_specs import FeatureSpecs
 
 
 class AllRows:
@@ -121,6 +122,8 @@ class ShardDataset(UnaryUnchangedStructureDataset):
     share_sizes: Sequence[int] = ()
     #: What each tensor of an element holds, in the order of `tf.nest.flatten`.
     leaves: Sequence[Leaf] = ()
+    #: Those of its features.
+    feature_specs: FeatureSpecs | None = None
 
     def __init__(
         self,
@@ -229,17 +232,6 @@ def cut_batches(epochs: Epochs | JoinedEpochs, arrange: Callable[[list[Any]], An
         else _from_generator(epochs, specs)
     )
     return source.prefetch(2).flat_map(cut)
-
-
-def pad(tensor: Any, lengths: Sequence[int]) -> Any:
-    """A chunk with each row padded to `lengths`."""
-    if isinstance(tensor, tf.RaggedTensor):
-        tensor = tensor.to_tensor(shape=[None, None, *lengths])
-    else:
-        extra = [[0, want - have] for want, have in zip(lengths, tensor.shape[2:], strict=True)]
-        blank = "" if tensor.dtype == tf.string else tf.zeros([], tensor.dtype)
-        tensor = tf.pad(tensor, [[0, 0], [0, 0], *extra], constant_values=blank)
-    return tf.ensure_shape(tensor, [None, None, *lengths])
 
 
 def to_sparse(indices: tf.RaggedTensor, values: tf.RaggedTensor, width: int) -> tf.SparseTensor:

@@ -6,6 +6,7 @@ A column becomes one `Leaf` for each tensor in it: one for a number or an array,
 from __future__ import annotations
 
 import collections
+import dataclasses
 import difflib
 import textwrap
 from collections import Counter
@@ -20,6 +21,7 @@ from pyspark.sql import types as T
 
 from sparktf._platform import arrow, sessions
 from sparktf.errors import DataError
+from sparktf.io._schema._features import Pad, lengths_of
 from sparktf.io._schema._profile import (
     ITEM,
     STORED,
@@ -95,6 +97,10 @@ class Leaf:
     keys: tuple[str, ...]  # its place in the nested dicts, from the column's name down
     dtype: str
     dims: tuple[int | None, ...] = ()
+    #: It has a length for each of `dims`, and a value of this type.
+    pad: Pad | None = dataclasses.field(default=None, repr=False)
+    #: The lengths of an array that stands in for a null, where they are not `dims`.
+    null_dims: tuple[int | None, ...] | None = dataclasses.field(default=None, repr=False)
 
     @property
     def ragged_rank(self) -> int:
@@ -219,6 +225,42 @@ def sparse_leaves(dense: Leaf) -> list[Leaf]:
     ]
 
 
+def with_padding(leaf: Leaf, pad: Pad, known: Sequence[int | None]) -> Leaf:
+    """`known` has a length for each level, which counts where `pad` gives none."""
+    name, given = leaf.path[0], lengths_of(pad)
+    if not leaf.dims:
+        if len(leaf.keys) > 1:  # a struct's scalar, beside its arrays
+            return leaf
+        raise DataError(f"Column {name!r} is not an array, so it cannot be padded.")
+    lengths: Any = (*given, *known[len(given) :])
+    if len(given) > len(leaf.dims):
+        raise DataError(f"Column {name!r} has fewer levels of arrays than pad={given} has lengths.")
+    if len(lengths) != len(leaf.dims) or None in lengths:
+        raise DataError(
+            f"It is not known to what length column {name!r} was padded in training. Give its Pad "
+            "a length, and one for each level if its arrays are nested."
+        )
+    value = "" if leaf.dtype == STRING and pad.value == 0 else pad.value
+    try:
+        _fill_value(value, pa.null(), leaf.dtype, name)
+    except DataError:
+        raise DataError(
+            f"Column {name!r} holds {leaf.dtype}, so {value!r} cannot pad it. Pass another value."
+        ) from None
+    return replace(leaf, pad=replace(pad, value=value, length=lengths))
+
+
+def require_room(leaf: Leaf, longest: Sequence[int]) -> None:
+    """`longest` has the greatest length at each level of a padded leaf."""
+    assert leaf.pad is not None
+    lengths = lengths_of(leaf.pad)
+    if not leaf.pad.truncate and any(n < m for n, m in zip(lengths, longest, strict=True)):
+        raise DataError(
+            f"Column {leaf.path[0]!r} has arrays as long as {list(longest)}, which padding to "
+            f"{list(lengths)} cannot hold. Pad to more, or cut them with Pad(truncate=True)."
+        )
+
+
 def require_fill(name: str, kind: pa.DataType, fill: Any) -> None:
     """Raise now if `fill` could not stand in for a null of this column."""
     if fill is not None and not isinstance(fill, Mapping):
@@ -228,7 +270,7 @@ def require_fill(name: str, kind: pa.DataType, fill: Any) -> None:
 
 def flatten_leaf(array: pa.Array, leaf: Leaf, fill: Any = None) -> Flat:
     """Pick one leaf's values out of its column, with nulls filled or refused."""
-    name = leaf.path[0]
+    name, null_dims = leaf.path[0], leaf.null_dims or leaf.dims
     lengths: list[NDArray[np.int64]] = []
     array = arrow.plain(array)
     for depth, step in enumerate(leaf.path[1:], start=1):
@@ -241,7 +283,7 @@ def flatten_leaf(array: pa.Array, leaf: Leaf, fill: Any = None) -> Flat:
         elif arrow.is_sequence(array.type):
             array = arrow.as_list(array)
             if array.null_count:
-                row = fill if is_row(fill) else [None] * (leaf.dims[len(lengths)] or 0)
+                row = fill if is_row(fill) else [None] * (null_dims[len(lengths)] or 0)
                 choice = np.where(arrow.to_numpy(array.is_null()), len(array), range(len(array)))
                 array = pa.concat_arrays([array, _fill_row(row, array.type, name)]).take(choice)
             lengths.append(arrow.lengths(array))

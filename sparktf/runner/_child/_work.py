@@ -57,6 +57,7 @@ def note_float_types() -> None:
 def forget_models() -> None:
     """So that the next model gets the names and the types that a new process would give it."""
     _context.vocabularies.clear()
+    _context.feature_specs.clear()
     for name, keras in _flavours().items():
         keras.backend.clear_session()
         floatx, policy = _float_types.get(name, ("float32", "float32"))

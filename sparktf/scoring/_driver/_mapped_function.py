@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,14 +9,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from sparktf._training.workers._batches import rows_of
 from sparktf.errors import DataError
+from sparktf.io._schema import _tensors
 
-_MADE_UP_ROWS = 3
 _LABEL_TYPES = (tf.int64, tf.float32, tf.string, tf.int32)
 
 
 @dataclass(frozen=True)
-class Features:
+class Form:
     """`function` takes a structure of `specs`, which has only the columns that it uses."""
 
     function: Callable[[Any], Any]
@@ -30,7 +29,7 @@ class Features:
         return _specs_of(self.function, self.specs)
 
 
-def of_batches(fn: Callable[..., Any], specs: Any) -> Features:
+def of_batches(fn: Callable[..., Any], specs: Any) -> Form:
     """The label's type is not known, so each is tried. What is computed from it is cut away."""
     errors = []
     for dtype in _LABEL_TYPES:
@@ -46,7 +45,7 @@ def of_batches(fn: Callable[..., Any], specs: Any) -> Features:
     raise errors[0]
 
 
-def of_rows(fn: Callable[..., Any], specs: Any) -> Features:
+def of_rows(fn: Callable[..., Any], specs: Any) -> Form:
     """For a function that was mapped after `unbatch`."""
     first = _specs_of(lambda x: tf.nest.map_structure(lambda tensor: tensor[0], x), specs)
     one = of_batches(fn, first)
@@ -56,13 +55,13 @@ def of_rows(fn: Callable[..., Any], specs: Any) -> Features:
     def function(x: Any) -> Any:
         return tf.map_fn(one.function, x, fn_output_signature=outputs)
 
-    return Features(function, used, one.is_random, is_per_row=True)
+    return Form(function, used, one.is_random, is_per_row=True)
 
 
-def has_two_meanings(fn: Callable[..., Any], form: Features) -> bool:
+def has_two_meanings(fn: Callable[..., Any], form: Form) -> bool:
     """Whether `fn` gives a made-up row another result than it gives a batch of that row."""
     try:
-        row = tf.nest.map_structure(lambda spec: _made_up(spec)[:1], form.specs)
+        row = tf.nest.map_structure(lambda spec: _tensors.made_up(spec)[:1], form.specs)
         found = [_components(one.function(row)) for one in (form, of_rows(fn, form.specs))]
     except Exception:  # it takes only batches, or only real rows
         return False
@@ -78,29 +77,19 @@ def _are_close(one: Any, other: Any) -> bool:
     return np.allclose(one, other, rtol=1e-3, atol=1e-5, equal_nan=True)
 
 
-def _made_up(spec: Any) -> Any:
-    shape = [_MADE_UP_ROWS, *(size or 4 for size in spec.shape[1:])]
-    numbers = np.random.RandomState(0).randint(1, 4, shape) + np.indices(shape)[0]
-    dense = tf.as_string(numbers) if spec.dtype == tf.string else tf.cast(numbers, spec.dtype)
-    if isinstance(spec, tf.RaggedTensorSpec):
-        return tf.RaggedTensor.from_tensor(dense, ragged_rank=spec.ragged_rank)
-    return tf.sparse.from_dense(dense) if isinstance(spec, tf.SparseTensorSpec) else dense
-
-
 def build_layers(fn: Callable[..., Any], specs: Any) -> None:
-    """A layer that is first called within a trace may keep that trace's tensors."""
-    x, label = tf.nest.map_structure(_made_up, specs), tf.zeros([_MADE_UP_ROWS], tf.int64)
-    with contextlib.suppress(Exception):  # the trace says what is wrong
-        _call(getattr(fn, "python_function", fn), x, lambda name: label)
+    def call(x: Any) -> None:
+        _call(getattr(fn, "python_function", fn), x, lambda name: tf.zeros([rows_of(x)], tf.int64))
+
+    _tensors.build_layers(call, [specs])
 
 
 def _call(fn: Callable[..., Any], x: Any, label: Callable[[str], tf.Tensor]) -> Any:
     if isinstance(x, Mapping):
         x = _Columns(tf.nest.map_structure(lambda tensor: tensor, x))
         x.label = label
-    others = [label("the label") for _ in range(_required_arguments(fn) - 1)]
-    autograph = tf.__internal__.autograph
-    result = autograph.tf_convert(fn, autograph.control_status_ctx())(x, *others)
+    others = [label("the label") for _ in range(_tensors.required_arguments(fn) - 1)]
+    result = _tensors.converted(fn)(x, *others)
     # As `fit` takes a tuple: the features, the label and the weight.
     return _plain(result[0] if type(result) is tuple else result)
 
@@ -124,7 +113,7 @@ class _Columns(dict[str, Any]):
 
 def _trace(
     fn: Callable[..., Any], specs: Any, dtype: tf.DType, labels: list[tuple[str, tf.Tensor]]
-) -> Features:
+) -> Form:
     fn = getattr(fn, "python_function", fn)
     found = {}
 
@@ -155,7 +144,7 @@ def _trace(
         outputs = pruned(*_components(given))
         return tf.nest.pack_sequence_as(structure, outputs, expand_composites=True)
 
-    return Features(function, specs, _draws_random_numbers(pruned))
+    return Form(function, specs, _draws_random_numbers(pruned))
 
 
 def _components(structure: Any) -> list[Any]:
@@ -166,12 +155,6 @@ def _plain(features: Any) -> Any:
     if isinstance(features, Mapping):
         return {name: _plain(part) for name, part in features.items()}
     return features
-
-
-def _required_arguments(fn: Callable[..., Any]) -> int:
-    parameters = inspect.signature(fn).parameters.values()
-    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return sum(p.default is p.empty for p in positional)
 
 
 def _needed_ops(last: Iterable[tf.Operation]) -> set[tf.Operation]:

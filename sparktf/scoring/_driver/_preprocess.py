@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import logging
@@ -15,16 +16,18 @@ from sparktf._platform import devices, quiet, storage
 from sparktf._training.step._row_use import RowUse, row_use
 from sparktf._training.workers._batches import rows_of, take_rows
 from sparktf.errors import DataError
-from sparktf.scoring._driver import _export, _mapped_function
-from sparktf.scoring._driver._mapped_function import Features
+from sparktf.io._schema._tensors import last_line
+from sparktf.scoring._driver import _mapped_function, _tracing, _undeclared
+from sparktf.scoring._driver._mapped_function import Form
 from sparktf.scoring._serving._endpoint import OWN_ENDPOINT, describe_inputs
+from sparktf.scoring._serving._feeding import feeds_by_name
 from sparktf.scoring._serving._servable import ModelInput, Servable, zip_files
 
 
 @devices.sparing_gpu_memory()
 @quiet.leaving_logging_unconfigured()
 def with_preprocessing(
-    fn: Callable[..., Any], choices: Sequence[Sequence[Any]], model: Any, **loading: Any
+    fn: Callable[..., Any], choices: Sequence[Sequence[Any]], model: Any
 ) -> tuple[Servable, Servable, Any]:
     """The model, the function that feeds it, and the specs that this function takes.
 
@@ -35,34 +38,27 @@ def with_preprocessing(
     misfits: list[Exception] = []
     if (first := next(for_model, None)) is not None:
         given = (form.output_specs() for form, _ in itertools.chain([first], for_model))
-        servable = _export.to_servable(
-            model, from_columns=lambda built_on: given, is_preprocessed=True, **loading
-        )
+        servable = _tracing.to_servable(model, lambda built_on: given, is_preprocessed=True)
         for form, sized in forms:
             try:
-                feed = _feeding(form, servable.inputs)
+                feed = _feeding(form, servable)
             except DataError as error:
                 misfits.append(error)
                 continue
             if (with_sizes := sized()) is not None:  # the first rows may show a misfit now
-                _feeding(with_sizes, servable.inputs)
+                _feeding(with_sizes, servable)
             return servable, _exported(fn, form, feed, servable.inputs), form.specs
     if ours := [error for error in misfits + failures if isinstance(error, DataError)]:
         raise ours[0]
     raise DataError(
         "preprocess can be called neither on a batch of these columns nor on one row: "
-        f"{_last_line(failures[0])}\nPass inputs= the columns that dataset() had as features."
+        f"{last_line(failures[0])}\nPass inputs= the columns that dataset() had as features."
     ) from failures[0]
-
-
-def _last_line(error: Exception) -> str:
-    lines = str(error).strip().splitlines() or [""]
-    return f"{lines[-1].strip() if 'in user code' in lines[0] else repr(error)}"[:400]
 
 
 def _forms(
     fn: Callable[..., Any], choices: Sequence[Sequence[Any]], failures: list[Exception]
-) -> Iterator[tuple[Features, Callable[[], Features | None]]]:
+) -> Iterator[tuple[Form, Callable[[], Form | None]]]:
     """Each form in which the function traces, and a way to trace it with the most sizes known.
 
     A converter gives batches, so a function that can take those is taken to. Ragged arrays come
@@ -70,7 +66,7 @@ def _forms(
     hands them on ragged is given dense ones, if the model takes those.
     """
 
-    def attempt(make: Callable[..., Features], specs: Any) -> Features | None:
+    def attempt(make: Callable[..., Form], specs: Any) -> Form | None:
         try:
             form = make(fn, specs)
             shapes = [spec.shape for spec in tf.nest.flatten(form.output_specs())]
@@ -81,7 +77,7 @@ def _forms(
             failures.append(error)
             return None
 
-    def sized(make: Callable[..., Features], specs: Any, last: Any) -> Features | None:
+    def sized(make: Callable[..., Form], specs: Any, last: Any) -> Form | None:
         kinds = [list(map(type, tf.nest.flatten(one))) for one in (specs, last)]
         return attempt(make, last) if specs != last and kinds[0] == kinds[1] else None
 
@@ -100,32 +96,32 @@ def _forms(
             yield from later
 
 
-def _feeding(form: Features, inputs: Sequence[ModelInput]) -> Any:
+def _feeding(form: Form, model: Servable) -> Any:
     def feed(x: Any) -> dict[str, Any]:
-        parts = _picked(form.function(x), inputs)
+        parts, inputs = _picked(form.function(x), model), model.inputs
         return {
             f"{at:06d}": _fitted(*pair) for at, pair in enumerate(zip(parts, inputs, strict=True))
         }
 
-    function = tf.function(feed, [_export.with_plain_names(form.specs)], autograph=False)
+    function = tf.function(feed, [_tracing.with_plain_names(form.specs)], autograph=False)
     function.get_concrete_function()
     return function
 
 
-def _picked(features: Any, inputs: Sequence[ModelInput]) -> list[Any]:
+def _picked(features: Any, model: Servable) -> list[Any]:
+    """The tensor for each input. A dict's keys are matched as a table's columns are."""
     flat = tf.nest.flatten(features)
-    if isinstance(features, Mapping) and not len(flat) == len(inputs) == 1:
+    if isinstance(features, Mapping) and not len(flat) == len(model.inputs) == 1:
         flat = []
-        for given in inputs:
-            part: Any = features
-            for key in given.keys:
-                part = part.get(key) if isinstance(part, Mapping) else None
-            if tf.is_tensor(part):
-                flat.append(part)
-    if len(flat) != len(inputs):
+        with contextlib.suppress(DataError):
+            names, feeds = feeds_by_name(model, None, list(features), ignore_case=False)
+            for feed in feeds:
+                part = _undeclared.at(features, (names[feed.columns[0]], *feed.fields))
+                flat += [part] if tf.is_tensor(part) else []
+    if len(flat) != len(model.inputs):
         found = list(features) if isinstance(features, Mapping) else f"{len(flat)} tensors"
         raise DataError(
-            f"The model takes {', '.join(map(str, inputs))}, and preprocess gives {found}."
+            f"The model takes {', '.join(map(str, model.inputs))}, and preprocess gives {found}."
         )
     return flat
 
@@ -167,10 +163,10 @@ def _row_by_row(feed: Any, inputs: Sequence[ModelInput]) -> Any:
 
 
 def _exported(
-    fn: Callable[..., Any], form: Features, function: Any, inputs: Sequence[ModelInput]
+    fn: Callable[..., Any], form: Form, function: Any, inputs: Sequence[ModelInput]
 ) -> Servable:
     """It gets whole batches only where the step's rules prove that it keeps their rows apart."""
-    _export.require_no_python(function.get_concrete_function(), "preprocess")
+    _tracing.require_no_python(function.get_concrete_function(), "preprocess")
     if form.is_random:
         logging.getLogger("sparktf").warning(
             "preprocess draws random numbers, so the outputs will vary. Leave augmentation out."

@@ -12,9 +12,10 @@ import tensorflow as tf
 from sparktf._platform import arrow
 from sparktf.errors import DataError
 from sparktf.io._reading._rows import nest
-from sparktf.io._schema._columns import Leaf, columns_of, plan_leaves
+from sparktf.io._schema._columns import Leaf, columns_of, plan_leaves, with_padding
+from sparktf.io._schema._features import Selection, column_names, lengths_of
 from sparktf.io._schema._profile import Profile, merge_facts, observe_values
-from sparktf.scoring._serving._feeding import Selection, column_names
+from sparktf.scoring._serving._binding import Shaping
 
 _MOST_MIXTURES = 30  # of dense and ragged columns
 
@@ -23,6 +24,7 @@ def specs(
     schema: Callable[[list[str]], pa.Schema],
     sample: Callable[[list[str]], list[pa.Array]],
     df: Any,
+    shaping: Shaping,
     inputs: Selection,
     built_on: Any,
     ragged_first: bool = False,
@@ -43,17 +45,28 @@ def specs(
     types = dict(zip(names, schema(spelled).types, strict=True))
     arrays = [n for n in names if any(leaf.dims for leaf in plan_leaves(n, types[n], {}, None))]
 
-    def of(columns: Any, known: Any) -> Any:
+    own = dict(zip(names, spelled, strict=True))
+    said_ragged, said_sparse = map(column_names, (shaping.features.ragged, shaping.features.sparse))
+
+    def of(key: str, columns: Any, known: Any) -> Any:
         name, *others = column_names(columns)
-        ragged = name in as_ragged
-        leaves = plan_leaves(name, types[name], lengths, "float32")
+        if own[name] in said_ragged:  # whatever lengths the model was built on
+            known = None
+        leaves = plan_leaves(
+            name, types[name], {} if own[name] in said_ragged else lengths, "float32"
+        )
         if others:
             return tf.TensorSpec([None, 1 + len(others)], getattr(known, "dtype", leaves[0].dtype))
-        if sparse and arrow.is_vector(types[name]):
-            return tf.SparseTensorSpec(_spec(leaves[0], known, False).shape, leaves[0].dtype)
-        return nest(leaves, [_spec(leaf, _at(known, leaf.keys[1:]), ragged) for leaf in leaves])[
-            name
-        ]
+        if (sparse or own[name] in said_sparse) and arrow.is_vector(types[name]):
+            return tf.SparseTensorSpec(spec_of(leaves[0], known, False).shape, leaves[0].dtype)
+        found = []
+        for leaf in leaves:
+            if (pad := shaping.pad_of(own[name], key, leaf.keys[1:])) is not None:
+                shape = spec_of(leaf, at(known, leaf.keys[1:]), False).shape
+                leaf = with_padding(leaf, pad, shape[1 : 1 + len(leaf.dims)].as_list())
+            is_ragged = name in as_ragged or own[name] in said_ragged
+            found.append(spec_of(leaf, at(known, leaf.keys[1:]), is_ragged))
+        return nest(leaves, found)[name]
 
     def attempts() -> Iterator[tuple[Collection[str], Profile, bool]]:
         """The ragged columns, the known lengths, and whether ML vectors are sparse."""
@@ -73,26 +86,29 @@ def specs(
 
     for as_ragged, lengths, sparse in attempts():  # noqa: B007
         if isinstance(inputs, Mapping):
-            yield {key: of(part, _at(built_on, (key,))) for key, part in inputs.items()}
+            yield {key: of(key, part, at(built_on, (key,))) for key, part in inputs.items()}
         elif isinstance(built_on, (list, tuple)):
-            yield [of(name, known) for name, known in zip(names, built_on, strict=False)]
+            yield [of(name, name, known) for name, known in zip(names, built_on, strict=False)]
         elif isinstance(inputs, str) or not (built_on is None or isinstance(built_on, Mapping)):
-            yield of(inputs, built_on)
+            yield of(names[0], inputs, built_on)
         else:
-            yield {name: of(name, _at(built_on, (name,))) for name in names}
+            yield {name: of(name, name, at(built_on, (name,))) for name in names}
 
 
-def _at(structure: Any, keys: tuple[str, ...]) -> Any:
+def at(structure: Any, keys: tuple[str, ...]) -> Any:
     for key in keys:
         structure = structure.get(key) if isinstance(structure, Mapping) else None
     return structure
 
 
-def _spec(leaf: Leaf, known: Any, ragged: bool) -> Any:
+def spec_of(leaf: Leaf, known: Any, ragged: bool) -> Any:
+    """`known` is the shape or the spec on which the model was built, if it has one."""
     if isinstance(known, tf.TypeSpec):
         known = known.shape
     dims = tuple(known[1:]) if isinstance(known, tf.TensorShape) else leaf.dims
-    rank = max((at for at, size in enumerate(dims, 1) if size is None), default=0)
-    if rank and ragged:
+    if leaf.pad is not None and not isinstance(known, tf.TensorShape):
+        dims = lengths_of(leaf.pad)
+    rank = max((depth for depth, size in enumerate(dims, 1) if size is None), default=0)
+    if rank and ragged and leaf.pad is None:
         return tf.RaggedTensorSpec([None, *dims], leaf.dtype, rank)
     return tf.TensorSpec([None, *dims], leaf.dtype)

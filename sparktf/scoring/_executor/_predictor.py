@@ -22,6 +22,7 @@ from sparktf.errors import DataError
 from sparktf.io._schema._columns import Leaf
 from sparktf.io._schema._from_tensors import tensor_to_arrow
 from sparktf.scoring._executor._bad_rows import BadRows, Batch, ModelDataError, NullRows, Tally
+from sparktf.scoring._serving._binding import Binding
 from sparktf.scoring._serving._feeding import Feed, input_components, leaf_of, variable_shapes
 from sparktf.scoring._serving._servable import Servable, has_guessed_types
 
@@ -72,15 +73,14 @@ class Predictor:
     def __init__(
         self,
         spark: SparkSession,
-        model: Servable,
+        binding: Binding,
         batch_size: int | None,
-        fill: Mapping[str, Any] | None = None,
-        on_error: str = "raise",
-        preprocess: Servable | None = None,
+        on_error: str,
     ) -> None:
+        model, preprocess = binding.model, binding.preprocess
         self._bad_rows = BadRows(spark, on_error, model.result_type)
         self._batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
-        self._fill = dict(fill or {})
+        self._fill: dict[str, Any] = {}
         self.null_rows, self._takes = NullRows(spark), model.inputs
         self.model = replace(model, archive=b"", inputs=(preprocess or model).inputs)
         shipping.prepare(spark)
@@ -224,8 +224,10 @@ class Predictor:
             for start in range(0, rows, size):
                 stop = min(start + size, len(columns[0]))
                 tensors = [
-                    _tensor(part, spec, start, stop)
-                    for part, spec in zip(parts, (first or endpoint).specs, strict=True)
+                    _tensor(part, leaf, spec, start, stop)
+                    for part, (leaf, *_), spec in zip(
+                        parts, leaves, (first or endpoint).specs, strict=True
+                    )
                 ]
                 tensors = list(first(tensors).values()) if first else tensors
                 count = stop - start
@@ -288,14 +290,15 @@ def _twice(tensor: Any) -> Any:
     return tf.sparse.concat(0, [tensor] * 2) if is_sparse else tf.concat([tensor] * 2, 0)
 
 
-def _tensor(components: Sequence[NDArray[Any]], spec: Any, start: int, stop: int) -> Any:
+def _tensor(
+    components: Sequence[NDArray[Any]], leaf: Leaf, spec: Any, start: int, stop: int
+) -> Any:
     import tensorflow as tf
 
-    if isinstance(spec, tf.SparseTensorSpec):
-        if len(components) == 1:
-            return tf.sparse.from_dense(
-                _tensor(components, tf.TensorSpec(spec.shape, spec.dtype), start, stop)
-            )
+    from sparktf.io._schema._tensors import padded
+    from sparktf.scoring._serving._endpoint import conformed
+
+    if isinstance(spec, tf.SparseTensorSpec) and len(components) > 1 and not leaf.pad:
         edges, places, values = components
         chosen = slice(edges[start], edges[stop])
         rows = np.repeat(np.arange(stop - start), np.diff(edges[start : stop + 1]))
@@ -305,10 +308,9 @@ def _tensor(components: Sequence[NDArray[Any]], spec: Any, start: int, stop: int
         )
     splits = []
     for edges in components[:-1]:
-        splits.append(tf.constant(edges[start : stop + 1] - edges[start], spec.row_splits_dtype))
+        splits.append(tf.constant(edges[start : stop + 1] - edges[start], tf.int64))
         start, stop = edges[start], edges[stop]
-    values = tf.convert_to_tensor(np.ascontiguousarray(components[-1][start:stop]))
-    values = values if values.dtype == spec.dtype else tf.cast(values, spec.dtype)
-    if not splits:
-        return values
-    return tf.RaggedTensor.from_nested_row_splits(values, splits, validate=False)
+    values = tf.convert_to_tensor(np.ascontiguousarray(components[-1][start:stop]), leaf.dtype)
+    if splits:
+        values = tf.RaggedTensor.from_nested_row_splits(values, splits, validate=False)
+    return conformed(padded(values, leaf), spec)

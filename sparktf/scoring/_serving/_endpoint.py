@@ -12,7 +12,9 @@ from typing import Any
 import pyarrow as pa
 import tensorflow as tf
 
+from sparktf._models._notes import IN_SAVED_MODEL
 from sparktf.errors import DataError, SparkTFError
+from sparktf.io._schema._feature_specs import from_json
 from sparktf.io._schema._from_tensors import arrow_type
 from sparktf.scoring._serving import _servable
 from sparktf.scoring._serving._servable import ModelInput, Servable
@@ -28,21 +30,21 @@ class Endpoint:
         self._folder = tempfile.TemporaryDirectory(prefix="sparktf-model-", dir=scratch)
         try:
             _servable.unzip_files(archive, self._folder.name)
-            self._loaded = _load(self._folder.name)
+            self.loaded = _load(self._folder.name)
         finally:
             if not tf.io.gfile.glob(f"{self._folder.name}/assets/*"):  # a call may read those
                 self._folder.cleanup()
-        self.name, self._function, self._is_signature = self._choose(name)
-        self._structure = self._function.structured_input_signature
+        self.name, self.function, self._is_signature = self._choose(name)
+        self._structure = self.function.structured_input_signature
         self.specs = [spec for spec in tf.nest.flatten(self._structure) if _is_spec(spec)]
-        outputs = tf.nest.flatten(self._function.structured_outputs)
+        outputs = tf.nest.flatten(self.function.structured_outputs)
         #: As after a squeeze, which would also drop the axis of a batch of one row.
         self.has_open_rank = any(o is not None and o.shape.rank is None for o in outputs)
 
     def _choose(self, name: str | None) -> tuple[str, Any, bool]:
-        signatures = self._loaded.signatures
+        signatures = self.loaded.signatures
         if name is None:
-            known = [OWN_ENDPOINT] if hasattr(self._loaded, OWN_ENDPOINT) else list(signatures)
+            known = [OWN_ENDPOINT] if hasattr(self.loaded, OWN_ENDPOINT) else list(signatures)
             name = known[0] if len(known) == 1 else "serving_default"
             if _has_parts(self._traced("serve")):  # a signature splits those into their parts
                 name = "serve"
@@ -57,7 +59,7 @@ class Endpoint:
         return name, traced, False
 
     def _traced(self, name: str) -> Any:
-        traces: Any = getattr(getattr(self._loaded, name, None), "concrete_functions", ())
+        traces: Any = getattr(getattr(self.loaded, name, None), "concrete_functions", ())
         return traces[0] if len(traces) == 1 else None
 
     def __call__(self, tensors: Sequence[Any]) -> dict[str, Any]:
@@ -65,7 +67,7 @@ class Endpoint:
         args, kwargs = tf.nest.map_structure(
             lambda spec: next(stream) if _is_spec(spec) else spec, self._structure
         )
-        return self._by_name(self._function(*args, **kwargs))
+        return self._by_name(self.function(*args, **kwargs))
 
     def _by_name(self, result: Any) -> dict[str, Any]:
         outputs = outputs_by_name(result)
@@ -82,7 +84,7 @@ class Endpoint:
         return args[0] if len(args) == 1 and not kwargs else [*args, kwargs] if args else kwargs
 
     def outputs(self) -> Iterator[tuple[str, pa.DataType]]:
-        specs = self._by_name(self._function.structured_outputs)
+        specs = self._by_name(self.function.structured_outputs)
         if any(spec.shape.rank is None or None in spec.shape[1:2] for spec in specs.values()):
             specs = {**specs, **self._probed(specs)}
         for name, spec in specs.items():
@@ -124,6 +126,26 @@ def _load(folder: str) -> Any:
     return tf.saved_model.load(folder)
 
 
+def conformed(tensor: Any, spec: Any) -> Any:
+    """`tensor` with the type of `spec`. A dense one also gets its form, and its axes of 1."""
+    tensor = tensor if tensor.dtype == spec.dtype else tf.cast(tensor, spec.dtype)
+    if isinstance(tensor, tf.RaggedTensor) and isinstance(spec, tf.RaggedTensorSpec):
+        return tensor.with_row_splits_dtype(spec.row_splits_dtype)
+    if not isinstance(tensor, tf.Tensor):
+        return tensor
+    if spec.shape.rank not in (None, tensor.shape.rank):
+        open_sizes = iter(tf.unstack(tf.shape(tensor)[1:]))
+        is_fixed = spec.shape[1:].is_fully_defined()
+        sizes = [n if is_fixed or n == 1 else next(open_sizes) for n in spec.shape[1:]]
+        tensor = tf.reshape(tensor, [tf.shape(tensor)[0], *sizes])
+    if isinstance(spec, tf.RaggedTensorSpec):
+        splits = spec.row_splits_dtype
+        return tf.RaggedTensor.from_tensor(
+            tensor, ragged_rank=spec.ragged_rank, row_splits_dtype=splits
+        )
+    return tf.sparse.from_dense(tensor) if isinstance(spec, tf.SparseTensorSpec) else tensor
+
+
 def describe_archive(archive: bytes, name: str | None) -> Servable:
     return describe_endpoint(Endpoint(archive, name), archive)
 
@@ -136,7 +158,10 @@ def describe_endpoint(endpoint: Endpoint, archive: bytes) -> Servable:
             f"The signature {endpoint.name!r} lacks inputs or outputs. Pick another."
         )
     fixed = next(filter(None, sizes), None)
-    return Servable(archive, endpoint.name, inputs, outputs, fixed, _is_ordered(endpoint.arguments))
+    note = _servable.member_of(archive, IN_SAVED_MODEL)
+    specs = None if note is None else from_json(note)
+    is_ordered = _is_ordered(endpoint.arguments)
+    return Servable(archive, endpoint.name, inputs, outputs, fixed, is_ordered, specs)
 
 
 def _is_ordered(structure: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -21,11 +22,13 @@ from sparktf.io._schema._columns import (
     flatten_leaf,
     folding,
     plan_leaves,
+    require_room,
     sparse_leaves,
+    with_padding,
 )
+from sparktf.io._schema._features import Pad, Selection, column_names, lengths_of
 from sparktf.scoring._serving._servable import ModelInput, Servable
 
-Selection = str | Sequence[str] | Mapping[str, str | Sequence[str]] | None
 _Argument = TypeVar("_Argument")
 
 
@@ -36,18 +39,27 @@ class Feed:
     input: ModelInput
     columns: tuple[int, ...]
     fields: tuple[str, ...]  # where the values are within a struct or a map
+    pad: Pad | None = None
+    trained_dims: tuple[int | None, ...] | None = None  # which an array that fills a null gets
 
 
 def feeds_by_position(model: Servable, count: int) -> list[Feed]:
     names = model.names
+    feeds = [Feed(given, (names.index(given.name),), given.keys[1:]) for given in model.inputs]
+    return for_arguments(feeds, names, count)
+
+
+def for_arguments(feeds: Sequence[Feed], names: Sequence[str], count: int) -> list[Feed]:
+    """The feeds from `names`, for so many columns: those, one struct of them, or a vector's."""
     if count == len(names):
-        return [Feed(i, (names.index(i.name),), i.keys[1:]) for i in model.inputs]
-    if count == 1:
-        return [Feed(given, (0,), given.keys) for given in model.inputs]
-    if len(model.inputs) == 1 and count:
-        _require_width(model.inputs[0], count)
-        return [Feed(model.inputs[0], tuple(range(count)), ())]
-    raise DataError(f"The model takes {_listed(model)}, and was given {count} columns.")
+        return list(feeds)
+    if count == 1 and all(len(feed.columns) == 1 for feed in feeds):
+        return [replace(f, columns=(0,), fields=(names[f.columns[0]], *f.fields)) for f in feeds]
+    if len(feeds) == len(names) == 1 and count:
+        _require_width(feeds[0].input, count)
+        return [Feed(feeds[0].input, tuple(range(count)), ())]
+    takes = ", ".join(str(feed.input) for feed in feeds[:20])
+    raise DataError(f"The model takes {takes}, and was given {count} columns.")
 
 
 def in_order(
@@ -148,14 +160,6 @@ def with_fields_of(feed: Feed, kinds: Sequence[pa.DataType], ignore_case: bool) 
     return replace(feed, fields=tuple(fields))
 
 
-def column_names(inputs: Selection) -> list[str]:
-    if isinstance(inputs, Mapping):
-        return [name for part in inputs.values() for name in column_names(part)]
-    if not isinstance(inputs, (str, list, tuple)):
-        raise TypeError(f"inputs must be a column's name, a list or a dict, not {inputs!r}.")
-    return [inputs] if isinstance(inputs, str) else list(inputs)
-
-
 def _listed(model: Servable) -> str:
     return ", ".join(map(str, model.inputs[:20]))
 
@@ -163,6 +167,17 @@ def _listed(model: Servable) -> str:
 def _require_width(given: ModelInput, count: int) -> None:
     if given.dims is not None and (given.ragged_rank or given.dims not in ((count,), (None,))):
         raise DataError(f"The model expects {given}, and found {count} columns of one value each.")
+
+
+def column_type(dtype: str, levels: int, fill: Any) -> pa.DataType:
+    """That of a column which is known only by its tensor, and by what fills its nulls."""
+    kind = pa.type_for_alias("float32" if dtype == "bfloat16" else dtype)
+    values = [value for value in np.ravel(np.array(fill, object)) if value is not None]
+    if values and isinstance(values[0], datetime.date):
+        kind = pa.scalar(values[0]).type
+    for _ in range(levels):
+        kind = pa.list_(kind)
+    return kind
 
 
 def leaf_of(feed: Feed, name: str, kind: pa.DataType, strict: bool = True) -> Leaf:
@@ -175,12 +190,24 @@ def leaf_of(feed: Feed, name: str, kind: pa.DataType, strict: bool = True) -> Le
             f"The model expects {given}, and found column {name!r} of the type {kind}. "
             "Cast the column, or pass other inputs."
         )
+    leaf = replace(leaf, dtype="float32" if given.dtype == "bfloat16" else given.dtype)
     dims = leaf.dims
     if given.dims is not None and len(given.dims) == len(dims):
         dims = given.dims
     elif given.dims is not None and len(dims) == 1 and None not in given.dims:
         dims = (math.prod(size or 0 for size in given.dims),)  # such as an image in one array
-    return replace(leaf, dtype="float32" if given.dtype == "bfloat16" else given.dtype, dims=dims)
+    if feed.pad is not None and (leaf := with_padding(leaf, feed.pad, dims)).pad is not None:
+        lengths = lengths_of(leaf.pad)
+        if any(size not in (None, n) for size, n in zip(dims, lengths, strict=True)):
+            raise DataError(
+                f"The model expects {given}, and column {name!r} is padded to {list(lengths)}. "
+                "Pad it as in training."
+            )
+        return leaf
+    if feed.trained_dims is None or len(feed.trained_dims) != len(dims):
+        return replace(leaf, dims=dims)
+    null_dims = tuple(own or other for own, other in zip(dims, feed.trained_dims, strict=True))
+    return replace(leaf, dims=dims, null_dims=null_dims)
 
 
 def _fits(leaf: Leaf, feed: Feed, strict: bool) -> bool:
@@ -201,7 +228,7 @@ def _fits(leaf: Leaf, feed: Feed, strict: bool) -> bool:
 
 def variable_shapes(feed: Feed, array: pa.Array, leaf: Leaf, fill: Any) -> list[NDArray[np.int64]]:
     """Each row's lengths, where a dense input leaves them open and so rows may differ."""
-    if feed.input.ragged_rank or None not in leaf.dims:
+    if feed.input.ragged_rank or leaf.pad or None not in leaf.dims:
         return []
     found, first = [], np.arange(len(array))
     for sizes in flatten_leaf(array, leaf, fill).lengths:
@@ -215,10 +242,11 @@ def input_components(
 ) -> list[NDArray[Any]]:
     """The row splits of each ragged dimension of the input, and then its values.
 
-    A sparse one has its rows' splits, its entries' places within their rows, and their values.
+    A padded one is ragged until it is a tensor. A sparse one has its rows' splits, its entries'
+    places within their rows, and their values.
     """
     given, leaf = feed.input, leaves[0]
-    if _is_sparse(feed, arrays[0].type):
+    if _is_sparse(feed, arrays[0].type) and not leaf.pad:
         return _entries(given, arrays[0], leaf, fills[0])
     flats = list(map(flatten_leaf, arrays, leaves, fills))
     values = [arrow.to_numpy(f.values) if leaf.dtype == STRING else f.values for f in flats]
@@ -228,6 +256,9 @@ def input_components(
     if len(values) > 1:
         return [np.stack(values).T]
     lengths = flats[0].lengths
+    if leaf.pad is not None:
+        require_room(leaf, [int(sizes.max(initial=0)) for sizes in lengths])
+        return [*map(arrow.offsets, lengths), values[0]]
     shape = [int(lengths[given.ragged_rank - 1].sum()) if given.ragged_rank else len(arrays[0])]
     for at, (sizes, size) in enumerate(zip(lengths, leaf.dims, strict=True)):
         if at >= given.ragged_rank:
@@ -236,7 +267,7 @@ def input_components(
         if size is not None and (sizes != size).any():
             raise DataError(
                 f"The model expects {given}, and found an array of {sizes[sizes != size][0]} in "
-                f"column {leaf.path[0]!r} where it needs {size}. Pad or slice it in Spark."
+                f"column {leaf.path[0]!r} where it needs {size}. Pass pad=, or slice it in Spark."
             )
     if given.dims is not None and len(given.dims) != len(lengths):
         open_sizes = iter(shape[1:]) if None in given.dims else None

@@ -6,15 +6,17 @@ import io
 import json
 import shutil
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import pyarrow as pa
 
 from sparktf._platform import manifests, storage
 from sparktf.errors import DataError
+from sparktf.io._schema._feature_specs import FeatureSpecs
 
 VERSION = 1
+DEFAULT_OUTPUT = "prediction"
 _FACTS = "sparktf-model.json"
 
 
@@ -48,6 +50,7 @@ class Servable:
     outputs: tuple[tuple[str, pa.DataType], ...]  # a lone output without a name has the name ""
     fixed_batch: int | None = None
     is_ordered: bool = True  # the inputs are in an order that the user chose, as a dict's are not
+    trained_on: FeatureSpecs | None = None  # what a runner noted of its features
 
     @property
     def names(self) -> list[str]:
@@ -75,17 +78,27 @@ def zip_files(url: str, names: Iterable[str]) -> bytes:
     return buffer.getvalue()
 
 
+def member_of(archive: bytes, name: str) -> bytes | None:
+    with zipfile.ZipFile(io.BytesIO(archive)) as opened:
+        return opened.read(name) if name in opened.namelist() else None
+
+
+def with_members(archive: bytes, members: Mapping[str, bytes | str]) -> bytes:
+    buffer = io.BytesIO(archive)
+    with zipfile.ZipFile(buffer, "a") as opened:
+        for name, data in members.items():
+            opened.writestr(zipfile.ZipInfo(name), data)
+    return buffer.getvalue()
+
+
 def unzip_files(archive: bytes | memoryview, folder: str) -> None:
     with zipfile.ZipFile(pa.BufferReader(archive)) as opened:
         opened.extractall(folder)
 
 
 def to_group_model(model: Servable) -> bytes:
-    buffer = io.BytesIO(model.archive)
     facts = {"version": VERSION, "guessed": any(given.guessed for given in model.inputs)}
-    with zipfile.ZipFile(buffer, "a") as archive:
-        archive.writestr(zipfile.ZipInfo(_FACTS), json.dumps(facts))
-    return buffer.getvalue()
+    return with_members(model.archive, {_FACTS: json.dumps(facts)})
 
 
 def has_guessed_types(data: bytes) -> bool:

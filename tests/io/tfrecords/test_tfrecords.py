@@ -170,3 +170,42 @@ def test_a_schema_finds_features_as_spark_finds_columns(spark, tmp_path):
     assert tuples(read_tfrecords(path, "userid long")) == [(7,)]
     with configured(spark, {"spark.sql.caseSensitive": "true"}):
         assert tuples(read_tfrecords(path, "userid long, userId long")) == [(None, 7)]
+
+
+def folders_in(root):
+    return sorted(str(path.relative_to(root)) for path in root.rglob("*") if path.is_dir())
+
+
+def test_partitions_are_the_folders_that_spark_writes(spark, tmp_path):
+    keys = ["a b", "x/y=%z", "é:[1]", None, "a b"]
+    df = spark.createDataFrame(list(enumerate(keys)), "n long, `the key` string")
+    df = df.selectExpr("*", "date'2020-01-02' day")
+    write_tfrecords(df, tmp_path / "ours", partition_by=["day", "THE KEY"])
+    df.write.partitionBy("day", "the key").parquet(str(tmp_path / "sparks"))
+    assert folders_in(tmp_path / "ours") == folders_in(tmp_path / "sparks")
+    assert sorted(read_tfrecords(tmp_path / "ours").select(df.columns).collect()) == df.collect()
+
+
+@pytest.mark.slow
+def test_save_modes_lose_nothing(spark, tmp_path):
+    def write(rows, mode, by="odd"):
+        write_tfrecords(rows.selectExpr("id", "id % 2 odd"), tmp_path, mode, by)
+        return sorted(row.id for row in read_tfrecords(tmp_path).collect())
+
+    assert write(spark.range(2), "ignore") == write(spark.range(9), "Ignore") == [0, 1]
+    assert write(spark.range(2, 4), "append") == [0, 1, 2, 3]
+    with pytest.raises(FileExistsError, match="already holds"):
+        write(spark.range(1), "errorifexists")
+    with pytest.raises(DataError, match=r"partitioned by \['odd'\]"):
+        write(spark.range(1), "append", None)
+    with pytest.raises(Exception, match="broken"):
+        write(spark.range(1).selectExpr("nvl(long(raise_error('broken')), 1) id"), "overwrite")
+    with configured(spark, {"spark.sql.sources.partitionOverwriteMode": "dynamic"}):
+        assert write(spark.range(4, 5), "overwrite") == [1, 3, 4]
+    assert write(read_tfrecords(tmp_path).where("id < 4"), "overwrite") == [1, 3]
+    assert folders_in(tmp_path) == ["odd=1"]
+    (tmp_path / "odd=1/notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError, match="notes.txt, which write_tfrecords did not write"):
+        write(spark.range(1), "overwrite")
+    with pytest.raises(ValueError, match="mode must be"):
+        write(spark.range(1), "replace")

@@ -5,14 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import io
 import itertools
-import json
 import os
-import re
 import tempfile
 import threading
-import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -21,114 +17,34 @@ import tensorflow as tf
 
 from sparktf._compat._checking import check_library
 from sparktf._compat._flavour import flavour_name, without_progress
-from sparktf._platform import devices, paths, quiet, storage
-from sparktf._tracking._driver import downloaded_model, is_mlflow_uri
+from sparktf._models import _notes
+from sparktf._platform import devices, quiet, storage
 from sparktf.errors import DataError, SparkTFError
 from sparktf.scoring._driver._mapped_function import op_types
+from sparktf.scoring._driver._model_files import load
 from sparktf.scoring._serving._endpoint import (
     OWN_ENDPOINT,
     describe_archive,
     describe_inputs,
     outputs_by_name,
 )
-from sparktf.scoring._serving._servable import Servable, zip_files
+from sparktf.scoring._serving._servable import ModelInput, Servable, zip_files
 
-_KINDS = "a .keras file, an .h5 file, or the folder of a Keras, SavedModel or MLflow model"
-# Where MLflow's flavours "keras" and "tensorflow" put a model.
-_IN_MLFLOWS_FOLDER = ("data/model.keras", "data/model.h5", "data/model", "tf2model")
-_UNSAFE = (
-    "{} holds a Lambda layer, which is code that runs when the model is loaded. "
-    "If you trust the file, pass safe_mode=False."
-)
 # Given the shapes that a model was built on, or None: input specs to try, the likeliest first.
 Specs = Callable[[Any], Iterable[Any]]
 _GUESSES = 32
-_tracing = threading.RLock()  # two threads may score with one model
-
-
-def load(url: storage.PathLike, custom_objects: Mapping[str, Any] | None, safe_mode: bool) -> Any:
-    """A Keras model, or the zip of a SavedModel."""
-    if is_mlflow_uri(url):
-        with downloaded_model(str(url)) as path:
-            return _load(storage.absolute(path), custom_objects, safe_mode)
-    return _load(paths.to_model(url), custom_objects, safe_mode)
-
-
-def _load(url: str, custom_objects: Mapping[str, Any] | None, safe_mode: bool) -> Any:
-    files = storage.list_files(url)
-    if not files:
-        raise FileNotFoundError(f"There is no model at {url}. Give {_KINDS}.")
-    for place in _IN_MLFLOWS_FOLDER if "MLmodel" in files else ():
-        if any(f"{name}/".startswith(f"{place}/") for name in files):
-            return _load(f"{url}/{place}", custom_objects, safe_mode)
-    if {"saved_model.pb", "saved_model.pbtxt"} & set(files):
-        own = [name for name in files if name.startswith(("saved_model.", "variables/", "assets/"))]
-        return zip_files(url, own)
-    if {"config.json", "metadata.json"} <= set(files):  # a .keras file that is not zipped
-        kept = ("config.json", "metadata.json", "model", "assets/")
-        data = zip_files(url, [name for name in files if name.startswith(kept)])
-    elif "" in files:
-        data = storage.read_bytes(url)
-    else:
-        raise SparkTFError(f"{url} has no saved_model.pb and no Keras model. Give {_KINDS}.")
-    try:
-        suffix, version, config = _inspect(data)
-    except Exception as error:  # h5py and zipfile have many ways to say so
-        raise SparkTFError(f"{url} is damaged, or is not {_KINDS}: {error}") from None
-    flavour = "keras" if version.startswith("3") else "tf_keras"
-    # tf-keras has no safe mode for .h5 files.
-    if safe_mode and suffix == "h5" and re.search(r'"(__lambda__|lambda)"', config):
-        raise SparkTFError(_UNSAFE.format(url))
-    try:
-        keras = importlib.import_module(flavour)
-    except ImportError:
-        raise SparkTFError(f"{url} is from Keras {version}. Install sparktf[tf-keras].") from None
-    with tempfile.NamedTemporaryFile(suffix=f".{suffix}") as copy:
-        copy.write(data)
-        copy.flush()
-        try:
-            return keras.models.load_model(
-                copy.name, dict(custom_objects or {}), compile=False, safe_mode=safe_mode
-            )
-        except Exception as error:
-            if "safe_mode=False" in str(error):
-                raise SparkTFError(_UNSAFE.format(url)) from None
-            raise SparkTFError(
-                f"Cannot load {url}: {str(error).splitlines()[-1][:300]}\n"
-                "If it has layers of your own, pass them as custom_objects={name: class}."
-            ) from error
-
-
-def _inspect(data: bytes) -> tuple[str, str, str]:
-    """The format, the version of Keras that wrote it, and an .h5 file's model config."""
-    if data.startswith(b"PK"):
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            if damaged := archive.testzip():
-                raise ValueError(f"{damaged} fails its checksum")
-            return "keras", json.loads(archive.read("metadata.json"))["keras_version"], ""
-    import h5py
-
-    with h5py.File(io.BytesIO(data)) as file:
-        if "model_config" not in file.attrs:
-            raise ValueError("it holds weights only. Save the whole model, with model.save()")
-        version, config = (file.attrs[name] for name in ("keras_version", "model_config"))
-    text = [part.decode() if isinstance(part, bytes) else part for part in (version, config)]
-    return "h5", text[0], json.dumps(json.loads(text[1]))
+_lock = threading.RLock()  # two threads may score with one model
 
 
 @devices.sparing_gpu_memory()
 @quiet.leaving_logging_unconfigured()
-def to_servable(
+def opened(
     model: Any,
     signature: str | None = None,
     custom_objects: Mapping[str, Any] | None = None,
     safe_mode: bool = True,
-    from_columns: Specs | None = None,
-    is_preprocessed: bool = False,
-) -> Servable:
-    """`from_columns` supplies the input types of a model that declares none."""
-    if isinstance(model, Servable):
-        return model
+) -> Any:
+    """A Servable, or a Keras model."""
     if isinstance(model, (str, os.PathLike)):
         model = load(model, custom_objects, safe_mode)
         if isinstance(model, bytes):
@@ -136,6 +52,8 @@ def to_servable(
                 return describe_archive(model, signature)
             except (OSError, tf.errors.OpError) as error:
                 raise SparkTFError(f"The SavedModel cannot be loaded: {error}") from None
+    if isinstance(model, Servable):
+        return model
     flavour = flavour_name(model)
     if flavour is None or not hasattr(model, "trainable_weights"):
         raise TypeError(
@@ -144,6 +62,18 @@ def to_servable(
     check_library(flavour)
     if signature is not None:
         raise ValueError("signature= picks a function of a SavedModel. A Keras model has only one.")
+    return model
+
+
+@devices.sparing_gpu_memory()
+@quiet.leaving_logging_unconfigured()
+def to_servable(
+    model: Any, from_columns: Specs | None = None, is_preprocessed: bool = False
+) -> Servable:
+    """`from_columns` supplies the input types of a model that declares none."""
+    if isinstance(model := opened(model), Servable):
+        return model
+    flavour = flavour_name(model) or "keras"
     _require_stock_predict(model, is_preprocessed)
     declared = _declared(model)
     if declared is not None:
@@ -180,11 +110,18 @@ def _require_stock_predict(model: Any, is_preprocessed: bool) -> None:
             )
 
 
-def traced_prediction(model: Any, from_columns: Specs | None = None) -> Any:
+def traced_prediction(model: Any) -> Any:
     """The concrete function of a Keras model's prediction."""
     declared = _declared(model)
-    candidates = (from_columns or _guesses)(_built_on(model)) if declared is None else [declared]
+    candidates = _guesses(_built_on(model)) if declared is None else [declared]
     return _first_trace(model, candidates).get_concrete_function()
+
+
+def declared_inputs(model: Any) -> tuple[ModelInput, ...]:
+    if isinstance(model, Servable):
+        return model.inputs
+    declared = _declared(model)
+    return tuple(describe_inputs(getattr(declared, "specs", declared)))
 
 
 def _declared(model: Any) -> Any:
@@ -285,6 +222,8 @@ def _export(flavour: str, model: Any, candidates: Iterable[Any]) -> Servable:
             archive.track(model)
         archive.add_endpoint(OWN_ENDPOINT, function)
         archive.write_out(folder)
+        if (note := _notes.note_of(model)) is not None:
+            _notes.write_beside_saved_model(folder, note)
         packed = zip_files(folder, storage.list_files(folder))
     return describe_archive(packed, OWN_ENDPOINT)
 
@@ -303,7 +242,7 @@ def _without_cudnn(model: Any) -> Iterator[None]:
 
     tf-keras traces both forms, and TensorFlow picks one where the graph runs.
     """
-    with _tracing:
+    with _lock:
         layers = [layer for layer in model._flatten_layers() if hasattr(layer, "use_cudnn")]
         chosen = [layer.use_cudnn for layer in layers]
         try:
