@@ -35,8 +35,8 @@ def popularity(seen, truth):
 
 
 def als(seen, truth, settings):
-    method = ALS(implicitPrefs=True, userCol="user", itemCol="film", numBlocks=2, **settings)
-    model = method.setSeed(0).fit(seen.withColumn("rating", F.lit(1.0)))
+    method = ALS(implicitPrefs=True, userCol="user", itemCol="film", **settings)
+    model = method.setSeed(0).setNumBlocks(2).fit(seen.withColumn("rating", F.lit(1.0)))
     users, films = model.userFactors.toDF("user", "embedding"), model.itemFactors
     return recall(users, films.toDF("film", "embedding"), seen, truth)
 

@@ -1,9 +1,14 @@
 """A real S3 server, SeaweedFS, on loopback."""
 
 import contextlib
+import http.client
+import http.server
 import json
+import re
 import socket
+import struct
 import subprocess
+import threading
 import time
 
 from pyarrow import fs
@@ -64,3 +69,53 @@ def server(folder):
             yield endpoint
         finally:
             process.kill()
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def answer(self):
+        body = self._body()
+        self.server.requests.append(self.path)
+        fault = self.server.fault(self.command, self.path)
+        if fault in ("reset", "stall"):
+            time.sleep(15 if fault == "stall" else 0)
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.close_connection = True
+            return
+        status, headers, data = 503, [], b"<Error><Code>SlowDown</Code></Error>"
+        if fault is None:
+            with contextlib.closing(http.client.HTTPConnection(self.server.target)) as real:
+                path = re.sub("^http://[^/]*", "", self.path)
+                real.request(self.command, path, body, dict(self.headers))
+                response = real.getresponse()
+                status, headers, data = response.status, response.getheaders(), response.read()
+        self.send_response_only(status)
+        headers = {name.title(): value for name, value in headers if name != "Transfer-Encoding"}
+        for name, value in {"Content-Length": len(data), **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else data)
+
+    def _body(self):
+        if self.headers.get("Transfer-Encoding") != "chunked":
+            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        parts = []
+        while not parts or not parts[-2].startswith(b"0\r"):
+            parts += [line := self.rfile.readline(), self.rfile.read(int(line, 16) + 2)]
+        return b"".join(parts)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = answer
+
+
+@contextlib.contextmanager
+def proxy(endpoint):
+    """In front of a server. Its `fault(method, path)` gives None, 503, "reset" or "stall"."""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as own:
+        own.target, own.requests = endpoint.removeprefix("http://"), []
+        own.fault = lambda method, path: None
+        threading.Thread(target=own.serve_forever, daemon=True).start()
+        try:
+            yield own
+        finally:
+            own.shutdown()

@@ -88,6 +88,8 @@ class StoredArray:
                     opened = {url: storage.open_input(url)}
                 data = opened[url].read_at(count * row_bytes, chunk.offset)
             except OSError as error:
+                if storage.is_passing(error):
+                    raise
                 raise DamagedPart(f"{url} cannot be read ({error})") from None
             if zlib.crc32(data) != chunk.checksum:
                 raise DamagedPart(f"{url} is damaged (a checksum does not match)")
@@ -170,6 +172,7 @@ def _write_run(url: str, record: RunRecord) -> None:
 
 def open_run(url: str, fresh: RunRecord) -> RunRecord:
     """The unfinished run in this folder, or else `fresh`."""
+    storage.require_writable(url)
     has_checkpoints = bool(entries(url))
     if storage.exists(f"{url}/{_RUN}"):
         record = _read_run(url)

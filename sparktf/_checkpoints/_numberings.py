@@ -74,6 +74,8 @@ class Ids:
             table = pq.ParquetFile(storage.open_input(path)).read()
             found = cls(table["index"], table["value"])
         except (OSError, KeyError, UnicodeError, pa.ArrowException) as error:
+            if storage.is_passing(error):
+                raise
             raise DamagedPart(f"{path} cannot be read ({error})") from None
         if found.fingerprint != fingerprint:
             raise DamagedPart(f"{path} is damaged (its digest does not match)")

@@ -147,9 +147,10 @@ class Writer:
             yield
         except OSError as error:
             self._all_sent.set()
+            remedy = "Make room there and on the executors' disks, and run again to resume."
             raise SparkTFError(
                 f"Cannot write a checkpoint to {self._url}: {error}\nThe earlier ones are intact. "
-                "Make room there and on the executors' disks, and run again to resume."
+                + ("Run again to resume." if storage.is_passing(error) else remedy)
             ) from None
 
 

@@ -64,6 +64,8 @@ def _from_config(flavour: str, kind: Any, config: dict[str, Any], custom: dict[s
 def _custom_objects(keras: Any, root: Any) -> dict[str, Any]:
     """The user's functions and classes that a built-in object's config names."""
     found: dict[str, Any] = {}
+    if type(root).__name__ == "TFOpLambda":  # its config has the op's public name
+        return found
     seen, pending = set(), list(vars(root).values())
     while pending:
         value = pending.pop()

@@ -100,22 +100,31 @@ def require_shared(spark: SparkSession, url: str, remedy: str) -> None:
     """Check that executors see a file that the driver writes below `url`, a folder of ours."""
     probe = f"{url}/probe"
 
-    def look(task: int) -> bool:
-        try:
-            return storage.exists(probe)
-        except DataError:  # the executor lacks a client, which the error names
-            raise
-        except (OSError, ValueError):
-            return False
-
     try:
         storage.write_bytes(probe, b"")
     except OSError as error:
         raise ClusterError(f"Cannot write to {url}: {error}\n{remedy}") from None
-    shipping.prepare(spark)
-    tasks = min(backend_of(spark).parallelism(), 256)
-    if not all(jobs.run_tasks(spark, look, tasks)):
+    if (problem := problem_of_executors(spark, probe)) == "":
         raise not_shared(url, remedy)
+    if problem is not None:
+        raise ClusterError(f"The workers cannot read {url.rpartition('/')[0]}: {problem}\n{remedy}")
+
+
+def problem_of_executors(spark: SparkSession, url: str) -> str | None:
+    """None if all can read this file, "" if one does not see it, and else what one has met."""
+
+    def look(task: int) -> str | None:
+        try:
+            if not storage.exists(url):
+                return ""
+            storage.open_input(url).close()
+        except (OSError, ValueError) as error:
+            return " ".join(str(error).split())[:500]
+        return None
+
+    shipping.prepare(spark)
+    found = jobs.run_tasks(spark, look, min(backend_of(spark).parallelism(), 256))
+    return max((problem for problem in found if problem is not None), default=None)
 
 
 def not_shared(url: str, remedy: str) -> ClusterError:

@@ -15,8 +15,15 @@ from sparktf._platform import sessions
 from sparktf._platform.backends import backend_of
 
 _DEFAULT_FS = "fs.defaultFS"
-_S3_PLACE = ("endpoint", "endpoint.region", "path.style.access", "connection.ssl.enabled")
-_S3_KEYS = ("access.key", "secret.key", "session.token")
+_S3_PLACE = (
+    *("endpoint", "endpoint.region", "path.style.access", "connection.ssl.enabled", "retry.limit"),
+    *("aws.credentials.provider", "assumed.role.arn", "assumed.role.external.id"),
+    *("assumed.role.session.name", "assumed.role.policy"),
+    *("proxy.host", "proxy.port", "proxy.username", "proxy.ssl.enabled"),
+    *("encryption.algorithm", "server-side-encryption-algorithm"),
+)
+_S3_KEYS = ("access.key", "secret.key", "session.token", "proxy.password")
+_EMRFS = ("cse.enabled", "enableServerSideEncryption", "serverSideEncryption.kms.keyId")
 _WANTED = "|".join(
     [
         _DEFAULT_FS,
@@ -24,7 +31,8 @@ _WANTED = "|".join(
         r"fs\.viewfs\.mounttable\..+",
         r"dfs\.(nameservices|ha\.namenodes\..+|namenode\.rpc-address\..+|data\.transfer\.protection)",
         r"dfs\.client\.(failover\.proxy\.provider\..+|use\.datanode\.hostname)",
-        r"hadoop\.security\.authentication",
+        r"hadoop\.security\.(authentication|key\.provider\.path|token\.service\.use_ip)",
+        rf"fs\.s3\.({'|'.join(_EMRFS)})",
     ]
 )
 
@@ -47,15 +55,19 @@ class Settings:
         return f"{self.default_fs}/user/{self.user}"
 
     def for_hdfs(self) -> dict[str, str]:
-        return {name: value for name, value in self.values if not name.startswith("fs.s3a.")}
+        return {name: value for name, value in self.values if not name.startswith("fs.s3")}
 
     def for_bucket(self, bucket: str) -> dict[str, str]:
-        """S3A's settings without their prefix. A bucket's own come before the general ones."""
+        """S3A's settings without their prefix. A bucket's own come before the general ones.
+
+        Those of EMRFS for encryption are among them.
+        """
         values = dict(self.values)
         found = {
             name: values.get(f"fs.s3a.bucket.{bucket}.{name}", values.get(f"fs.s3a.{name}", ""))
             for name in _S3_PLACE + _S3_KEYS
         }
+        found |= {name: values.get(f"fs.s3.{name}", "") for name in _EMRFS}
         return {name: value.strip() for name, value in found.items() if value.strip()}
 
     def secrets(self) -> list[str]:
@@ -75,6 +87,7 @@ def refresh(spark: SparkSession | None = None) -> Settings:
     spark = spark or sessions.existing_session()
     if spark is not None:
         names = [_DEFAULT_FS, *(f"fs.s3a.{name}" for name in _S3_PLACE)]
+        names += [f"fs.s3.{name}" for name in _EMRFS]
         values, user = backend_of(spark).hadoop_values(_WANTED, names)
         adopt(Settings(frozenset(values.items()), user))
     return current

@@ -9,7 +9,8 @@ import contextlib
 import io
 import os
 import re
-from collections.abc import Iterator
+import socket
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -17,6 +18,8 @@ from hdfs_native import Client, FileStatus, WriteOptions
 from pyarrow import fs as pafs
 
 from sparktf._platform import hadoop
+
+_DEFAULT_PORT = 8020
 
 
 @contextlib.contextmanager
@@ -72,6 +75,31 @@ def _info(status: FileStatus, path: str) -> pafs.FileInfo:
     return pafs.FileInfo(path, kind, size=size, mtime_ns=status.modification_time * 10**6)
 
 
+def client_arguments(
+    scheme: str, authority: str, settings: hadoop.Settings, env: Mapping[str, str]
+) -> tuple[str | None, dict[str, str]]:
+    """With each name node's address as Hadoop's own client would complete it."""
+    values = settings.for_hdfs()
+    has_tokens = "HADOOP_TOKEN_FILE_LOCATION" in env
+    # A container's tokens are filed under IP addresses, and the client compares those as text.
+    by_ip = has_tokens and values.get("hadoop.security.token.service.use_ip", "true") == "true"
+
+    def completed(url: str) -> str:
+        found = re.fullmatch(r"hdfs://([^/:]+)(?::(\d+))?(/.*)?", url.strip(), re.DOTALL)
+        if found is None or f"dfs.ha.namenodes.{found[1]}" in values:
+            return url
+        named = values.get(f"dfs.namenode.rpc-address.{found[1]}")  # a service with one name node
+        host, _, port = (named or f"{found[1]}:{found[2] or ''}").partition(":")
+        host = socket.gethostbyname(host) if by_ip else host
+        return f"hdfs://{host}:{port or _DEFAULT_PORT}{found[3] or ''}"
+
+    links = {
+        n: completed(url) for n, url in values.items() if n.startswith("fs.viewfs.mounttable.")
+    }
+    url = f"{scheme}://{authority}" if authority else settings.default_fs
+    return completed(url) if url.startswith(scheme) else None, values | links
+
+
 class Hdfs(pafs.FileSystemHandler):
     """The operations that `storage` and the Parquet reader use."""
 
@@ -80,8 +108,7 @@ class Hdfs(pafs.FileSystemHandler):
         if user := settings.user or os.environ.get("SPARK_USER"):
             os.environ.setdefault("HADOOP_USER_NAME", user)
         with _as_os_errors(f"{scheme}://{authority}/"):
-            url = f"{scheme}://{authority}" if authority else None
-            self._client = Client(url, settings.for_hdfs())
+            self._client = Client(*client_arguments(scheme, authority, settings, os.environ))
 
     def get_type_name(self) -> str:
         return "hdfs"

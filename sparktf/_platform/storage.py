@@ -14,12 +14,17 @@ from urllib.parse import unquote
 import pyarrow as pa
 from pyarrow import fs as pafs
 
-from sparktf._platform import filesystems
-from sparktf.errors import DataError
+from sparktf._platform import filesystems, hadoop, s3
+from sparktf.errors import ClusterError, DataError
 
 PathLike = str | os.PathLike[str]
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):(?://([^/]*)|(?=/))(.*)", re.DOTALL)
+_PASSING = re.compile(
+    r"AWS Error (SLOW_DOWN|SERVICE_UNAVAILABLE|NETWORK_CONNECTION|INTERNAL_FAILURE|THROTTLING"
+    r"|REQUEST_TIMEOUT|UNKNOWN \(HTTP status (429|5\d\d)\))"
+    r"|HDFS, at .*(StandbyException|RetriableException|SafeModeException|Connection re(fused|set))"
+)
 _ALIASES = {"s3a": "s3", "s3n": "s3", "gcs": "gs"}
 
 
@@ -103,6 +108,21 @@ def resolve(url: PathLike) -> tuple[pafs.FileSystem, str]:
     return pafs.PyFileSystem(pafs.FSSpecHandler(other)), path
 
 
+def is_passing(error: object) -> bool:
+    """Whether an error's text tells of a fault of storage that may be gone on another try."""
+    return _PASSING.search(str(error)) is not None
+
+
+def require_writable(url: PathLike) -> None:
+    """Refuse a place where our files would lack the encryption that Spark's settings ask for."""
+    scheme, bucket, _ = _split(url)
+    if scheme == "s3" and (setting := s3.missing_encryption(hadoop.current.for_bucket(bucket))):
+        raise ClusterError(
+            f"{setting}, and sparktf cannot encrypt what it writes to {url}.\nWrite it to HDFS. Or "
+            "make that encryption the bucket's default, and unset the setting for this bucket."
+        )
+
+
 def local_folder() -> str | None:
     """The executor's scratch disk, which on YARN and Kubernetes is larger than /tmp."""
     for name in ("SPARKTF_LOCAL_DIR", "SPARK_LOCAL_DIRS", "LOCAL_DIRS"):
@@ -161,12 +181,15 @@ def read_bytes(url: PathLike) -> bytes:
 
 def write_bytes(url: PathLike, data: bytes | memoryview) -> None:
     """Write a file that is either whole or absent."""
+    if len(data):  # an empty marker has nothing to encrypt
+        require_writable(url)
     with _writing(url) as stream:
         stream.write(data)
 
 
 def copy(source: PathLike, url: PathLike) -> None:
     """As `write_bytes`, from a file of any size."""
+    require_writable(url)
     with open_input(source) as given, _writing(url) as stream:
         shutil.copyfileobj(given, stream, 1 << 20)
 

@@ -82,7 +82,7 @@ def _checks(spark: SparkSession | None, num_slots: int | None, timeout: float) -
         if java.status == FAILED:
             return
     own = _probe.versions()
-    yield compare_versions("driver", own, own)
+    yield compare_versions("driver", own, own, _probe.too_old_for_spark())
     try:
         spark = spark or sessions.session(num_slots or 1)
     except Exception as error:
@@ -102,7 +102,7 @@ def _checks(spark: SparkSession | None, num_slots: int | None, timeout: float) -
         yield _failed("executors", error, _PACK)
         return
     for name, facts in {f"executor {facts['name']}": facts for facts in found}.items():
-        yield compare_versions(name, facts["versions"], own)
+        yield compare_versions(name, facts["versions"], own, facts["too_old"])
     yield check_gpus(found, gpus_per_task(spark, None, "gpu"))
     yield check_reach(found)
     yield _attempt("cache folder", _within, spark, timeout, _cache_folder, spark)
@@ -209,7 +209,9 @@ def _cache_folder(spark: SparkSession) -> str | Check:
     return parent
 
 
-def compare_versions(name: str, found: Mapping[str, str], driver: Mapping[str, str]) -> Check:
+def compare_versions(
+    name: str, found: Mapping[str, str], driver: Mapping[str, str], too_old: str = ""
+) -> Check:
     listed = ", ".join(f"{package} {version}" for package, version in found.items() if version)
     for package, version in found.items():
         if not version and (driver[package] or package not in _probe.OPTIONAL):
@@ -217,6 +219,8 @@ def compare_versions(name: str, found: Mapping[str, str], driver: Mapping[str, s
             remedy = f"pip install {package}" if found is driver else _PACK
             if status == FAILED or all(found[p] for p in found if p not in _probe.OPTIONAL):
                 return Check(name, status, f"{package} is missing ({listed})", remedy)
+    if too_old:
+        return Check(name, FAILED, too_old, "Upgrade it there, or install an older pyspark.")
     for package in ("python", "tensorflow", "keras", "cloudpickle", "numpy"):
         depth = 1 if package in ("cloudpickle", "numpy") else 2
         if found[package].split(".")[:depth] != driver[package].split(".")[:depth]:

@@ -48,6 +48,18 @@ def versions() -> dict[str, str]:
     }
 
 
+def too_old_for_spark() -> str:
+    """Spark's complaint, if any. Only its extras name its lowest versions, so pip may not know."""
+    from pyspark.sql.pandas import utils
+
+    try:
+        utils.require_minimum_pyarrow_version()
+        utils.require_minimum_pandas_version()
+    except ImportError as error:
+        return " ".join(str(error).split())
+    return ""
+
+
 def _facts(in_barrier: bool) -> str:
     import os
     import socket
@@ -64,6 +76,7 @@ def _facts(in_barrier: bool) -> str:
     facts: dict[str, Any] = {
         "name": f"{socket.gethostname()}/{os.getppid()}",
         "versions": versions(),
+        "too_old": too_old_for_spark(),
         "gpus": list(gpus.addresses) if gpus else [],
         "cards": cards,
     }

@@ -12,9 +12,11 @@ from pyspark.sql import DataFrame
 from sparktf import _html
 from sparktf._checks import whole_number
 from sparktf._platform import dataframes, folders, manifests, paths, sessions, storage
+from sparktf._platform.scans import NotAScan
 from sparktf.errors import DataError
 from sparktf.io import _petastorm
 from sparktf.io._parquet._cache import CODECS, default_group_bytes, write_cache
+from sparktf.io._parquet._in_place import source_of
 from sparktf.io._parquet._source import ParquetSource
 from sparktf.io._parquet._survey import survey
 from sparktf.io._reading._rows import Rows
@@ -128,6 +130,7 @@ def make_spark_converter(
     *,
     cache_dir: storage.PathLike | None = None,
     engine: str = "arrow",
+    copy: bool = True,
 ) -> SparkDatasetConverter:
     """Write a DataFrame to Parquet once, and return a handle that streams it into tf.data.
 
@@ -141,6 +144,8 @@ def make_spark_converter(
             `.sparktf` in your home folder on the cluster's default file system, or the temporary
             folder. On a cluster every worker must be able to read it.
         engine: "petastorm" makes `make_tf_dataset` read through the real petastorm.
+        copy: False reads the DataFrame's own Parquet files, and writes nothing. It must be a scan
+            of Parquet, Delta or Iceberg, with any choice of columns and partitions.
     """
     if dtype not in ("float32", "float64", None):
         raise ValueError(f'dtype must be "float32", "float64" or None, not {dtype!r}.')
@@ -160,6 +165,15 @@ def make_spark_converter(
         return SparkDatasetConverter(source, dtype, None, engine)
     dataframes.require_batch("df", df)
     require_supported(df.schema, ignores_case(df))
+    if not copy:
+        if engine == "petastorm":
+            raise ValueError('engine="petastorm" needs a copy in its own types. Leave out copy=.')
+        try:
+            source = source_of(df, reads_values=True)
+        except NotAScan as refusal:
+            raise refusal.with_remedy() from None
+        _warn_of_nulls(source)
+        return SparkDatasetConverter(source, dtype, None, engine)
     if engine == "petastorm":
         df = _petastorm.with_petastorm_types(df, dtype)
     parent = folders.parent_folder(df.sparkSession, cache_dir)

@@ -48,7 +48,7 @@ def require_plain_table(url: str, chosen: Collection[str], seen: Collection[str]
     if is_below or any(map(_has_table_log, _possible_roots(url, "" in seen))):
         raise DataError(
             f"{url} belongs to a Delta, Hudi or Iceberg table, whose files include deleted rows. "
-            + PASS_THE_DATAFRAME
+            "Read it with Spark and pass the DataFrame, with copy=False to read it in place."
         )
 
 

@@ -181,7 +181,7 @@ class Vocabulary:
 
     def save(self, path: storage.PathLike) -> None:
         """Write to a folder that is new or empty. docs/formats.md describes its contents."""
-        url = paths.to_url(path)
+        storage.require_writable(url := paths.to_url(path))
         if storage.list_files(url):
             raise FileExistsError(f"{url} is not empty. Save the vocabulary to a new folder.")
         spark = sessions.existing_session()

@@ -48,6 +48,9 @@ def export(
     is_guessed = any(one.guessed for one in binding.model.inputs)
     if is_guessed and (specs := _without_table.with_integer_ids(binding.model)) is not None:
         binding = replace(binding, model=_tracing.to_servable(model, lambda _: [specs]))
+    column = binding.shaping.columns
+    if inputs is None and isinstance(column, str) and len(binding.first.names) == 1:
+        binding = binding.with_features(replace(binding.features, columns=column))  # as in training
     names, feeds = _preparing.feeds_without_table(binding, features.columns, ignore_case=True)
     with tempfile.TemporaryDirectory(dir=storage.local_folder()) as folder:
         _signatures.write_signatures(binding, names, feeds, folder)
@@ -97,6 +100,7 @@ def _new_url(call: str, url: storage.PathLike, may_replace_file: bool = False) -
             f"Every worker would write with {call}. Return the model, and call it on the driver."
         )
     target = paths.to_url(url)
+    storage.require_writable(target)
     files = storage.list_files(target)
     if files and not (may_replace_file and "" in files):
         remedy = " Or pass overwrite=True." if call == "save_model" and "" in files else ""

@@ -122,24 +122,35 @@ def score(
     predictor = Predictor(rows.sparkSession, binding, batch_size, on_error).filling(fills)
     has_shapes = on_error == "raise" and any(any(own[0].dims) or own[0].pad for own in leaves)
     is_uncounted = not predictor.null_rows.reaches_driver
-    if check_shapes and (has_shapes or is_uncounted) and (sample := sample_of(rows, names)):
+    identifier = _identifier(rows, names)
+    read, files = [*names, *filter(None, [identifier])], None
+    keeps_scan = keep is None and dataframes.arrow_udf() is not None
+    if groups is None and not isinstance(rows, FileRows):
+        files = FileRows.of_scan(rows, read if keeps_scan else [*kept, *read])
+    if (
+        check_shapes
+        and (has_shapes or is_uncounted)
+        and (sample := sample_of(files or rows, names))
+    ):
         if has_shapes:
             _check_shapes(predictor, feeds, names, leaves, sample)
         if is_uncounted:
             predictor.tally(feeds, names, sample).warn_if_many("that come first")
 
-    identifier = _identifier(rows, names)
-
     def predict(own: Predictor, columns: Sequence[pa.Array]) -> pa.Array:
         named = None if identifier is None else (identifier, columns[-1])
         return own(feeds, Batch(names, columns[: len(names)], named), strict=True)
 
-    result, read = f"sparktf_{uuid.uuid4().hex}", [*names, *filter(None, [identifier])]
+    result, of_rows = f"sparktf_{uuid.uuid4().hex}", functools.partial(predict, predictor)
     kind = from_arrow_type(servable.result_type)
     if groups is not None:
         scored = groups.with_column(result, predictor, predict, read, kind)
     elif isinstance(rows, FileRows):
-        scored = _from_files(rows, kept, result, functools.partial(predict, predictor), read, kind)
+        scored = _from_files(rows, kept, result, of_rows, read, kind)
+    elif files is not None and not keeps_scan:
+        scored = _from_files(files, kept, result, of_rows, read, kind)
+    elif files is not None and (udf := files.by_place(rows, read, of_rows, kind)) is not None:
+        scored = rows.withColumn(result, udf)
     else:
         needed = map(dataframes.column, dict.fromkeys([*kept, *read]))
         narrow = rows if keep is None else rows.select(*needed)
@@ -156,7 +167,7 @@ def score(
 
 def _rows_of(df: object) -> DataFrame | FileRows:
     if isinstance(df, (str, os.PathLike, SparkDatasetConverter)):
-        return FileRows(df)
+        return FileRows.of(df)
     if not dataframes.is_dataframe(df):
         raise TypeError(
             "df must be a Spark DataFrame, a converter or the path of Parquet files, "

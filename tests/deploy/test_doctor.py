@@ -20,6 +20,14 @@ def test_a_missing_or_different_package_fails_with_a_remedy():
         assert check.status == status and fact in check.found and "sparktf pack" in check.remedy
 
 
+def test_sparks_own_lowest_versions(monkeypatch):
+    driver = _probe.versions()
+    assert _probe.too_old_for_spark() == ""
+    monkeypatch.setattr("pyarrow.__version__", "1.0.0")
+    check = _doctor.compare_versions("executor", driver, driver, _probe.too_old_for_spark())
+    assert check.status == "FAILED" and "1.0.0" in check.found
+
+
 def test_gpus_that_spark_and_the_host_disagree_on():
     facts = {"name": "host", "gpus": ["0"], "cards": 0}
     assert _doctor.check_gpus([facts], 1).status == "FAILED"

@@ -217,3 +217,9 @@ def test_a_graphs_subclass_loads_in_a_process_that_has_made_none(k):
     data, want = _pickling.to_bytes(model), model(X)
     kind.__bases__ = (k.Model,)
     np.testing.assert_allclose(pickle.loads(data)(X), want, atol=1e-6)
+
+
+def test_a_tf_keras_model_that_multiplies_tensors():
+    given = tf_keras.Input([2])
+    again = from_bytes(to_bytes(tf_keras.Model(given, given * 3)))
+    assert again(np.ones((1, 2))).numpy().tolist() == [[3, 3]]

@@ -140,5 +140,5 @@ def test_files_are_read_in_batches_of_few_decoded_bytes(spark, tmp_path, values)
     row = "x" * 50_000 if values == "strings" else np.zeros(6000)
     pq.write_table(pa.table({"x": [row] * 1000}), tmp_path / "rows", compression="zstd")
     assert (tmp_path / "rows").stat().st_size < 200_000
-    (first,) = FileRows(tmp_path / "rows").sample(["x"], 10_000)
+    (first,) = FileRows.of(tmp_path / "rows").sample(["x"], 10_000)
     assert 2 << 20 < first.nbytes <= 8 << 20

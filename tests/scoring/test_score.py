@@ -84,7 +84,7 @@ def test_scalars_vectors_nulls_and_fill(spark):
     scored = sparktf.score(scored, model, inputs=names, output="filled", fill={"a b": 9})
     quoted = ["`" + name.replace("`", "``") + "`" for name in names]
     scored = scored.withColumns({"udf": udf(*quoted), "udf_vector": udf("v")}).cache()
-    assert scored.columns[:6] == df.columns and dict(scored.dtypes)["prediction"] == "float"
+    assert scored.columns[:6] == df.columns and dict(scored.dtypes)["prediction"] == "double"
     for column in ("prediction", "vector", "udf", "udf_vector"):
         *found, last = values(scored, column)
         close(found, want[:7])

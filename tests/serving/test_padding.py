@@ -22,10 +22,11 @@ def frame():
 def weighed(flavour=keras):
     """The item 1 gives 3.25 after padding to 4 on the left, and 4 unpadded."""
     given = flavour.Input([None], name="history")
-    last = flavour.layers.Lambda(lambda x: x[:, -1:] * 3 + tf.reduce_mean(x, 1, True), (1,))(given)
-    return compiled(
-        flavour.Model(given, flavour.layers.Dense(1, None, False, "ones")(last)), flavour
-    )
+    rows = flavour.layers.Reshape((-1, 1))(given)
+    mean = flavour.layers.GlobalAveragePooling1D()(rows)
+    last = flavour.layers.Reshape((1,))(rows[:, -1])
+    total = flavour.layers.Dense(1, None, False, "ones")(last * 3 + mean)
+    return compiled(flavour.Model(given, total), flavour)
 
 
 def compiled(model, flavour=keras):
@@ -86,9 +87,7 @@ def trained(tmp_path_factory):
 
 
 def scored(model, inputs="seen", **options):
-    return (
-        sparktf.score(frame(), model, inputs=inputs, safe_mode=False, **options).first().prediction
-    )
+    return sparktf.score(frame(), model, inputs=inputs, **options).first().prediction
 
 
 @pytest.mark.parametrize("name", ["keras", "tf_keras", "label mapped", "saved"])
@@ -100,7 +99,7 @@ def test_in_a_udf_an_export_and_a_copy_too(trained, tmp_path):
     model = trained["keras"]
     assert frame().select(sparktf.predict_udf(model)("other")).first()[0] == 3.25
     sparktf.save_model(model, tmp_path / "m")
-    sparktf.export(sparktf.load_model(tmp_path / "m", safe_mode=False), tmp_path / "1")
+    sparktf.export(sparktf.load_model(tmp_path / "m"), tmp_path / "1")
     (served,) = (
         tf.saved_model.load(str(tmp_path / "1"))
         .signatures["serving_default"](seen=tf.ones([1, 1]))

@@ -178,7 +178,8 @@ def reading(url: str) -> Iterator[None]:
     try:
         yield
     except (OSError, UnicodeError, pa.ArrowException) as error:
-        raise DataError(f"Cannot read {url} as Parquet: {str(error).strip()}") from None
+        form = "" if storage.is_passing(error) else " as Parquet"
+        raise DataError(f"Cannot read {url}{form}: {str(error).strip()}") from None
 
 
 @dataclass
@@ -245,9 +246,10 @@ class ParquetSource:
             found = storage.info(url)
         if not found.is_file:
             raise DataError(
-                f"{url} is missing: it was deleted, or this worker cannot read that folder.\n"
-                "On a cluster, pass make_spark_converter a cache_dir that every worker can read "
-                "(s3://, hdfs://, a shared mount), or pass the DataFrame to runner.run()."
+                f"{url} is missing: it was deleted or vacuumed, or this worker cannot read that "
+                "folder.\nKeep a table's old files for as long as a run takes. On a cluster, pass "
+                "make_spark_converter a cache_dir that every worker can read (s3://, hdfs://, a "
+                "shared mount), or pass the DataFrame to runner.run()."
             )
         # Object stores list and stat with different precision, so only local times are compared.
         rewritten = storage.is_local(url) and found.mtime_ns != file.modified
@@ -285,8 +287,9 @@ class ParquetSource:
                     if at >= piece.stop:
                         return
                 raise OSError(f"row group {group} ends after {at} of {piece.stop} rows")
-        except DataError:
-            self._check_file(file)
+        except DataError as error:
+            if not storage.is_passing(error):
+                self._check_file(file)
             raise
 
     def _folded(self, name: str) -> str:

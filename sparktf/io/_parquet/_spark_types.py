@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_type
 
@@ -32,8 +34,7 @@ def spark_schema(source: ParquetSource) -> T.StructType:
     noted = json.loads((opened.metadata.metadata or {}).get(SPARKS_SCHEMA, b'{"fields": []}'))
     written = {field["name"]: field for field in noted["fields"]}
     stored = dict(zip(opened.schema_arrow.names, opened.schema_arrow.types, strict=True))
-    leaves = enumerate(opened.reader.column_paths)
-    int96 = {path[0] for at, path in leaves if opened.schema.column(at).physical_type == "INT96"}
+    int96 = int96_columns(opened)
     fields = []
     for name, kind in zip(source.schema.names, source.schema.types, strict=True):
         # Each version of PySpark has its own errors for a type that it does not know.
@@ -45,6 +46,20 @@ def spark_schema(source: ParquetSource) -> T.StructType:
             pa.nulls(0, kind).cast(dataframes.arrow_schema(T.StructType([field])).types[0])
             fields.append(field)
     return T.StructType(fields)
+
+
+def int96_columns(file: pq.ParquetFile) -> set[str]:
+    leaves = enumerate(file.reader.column_paths)
+    return {path[0] for at, path in leaves if file.schema.column(at).physical_type == "INT96"}
+
+
+@functools.lru_cache(maxsize=1024)
+def arrow_type_in_spark(kind: pa.DataType, is_int96: bool) -> pa.DataType | None:
+    """That in which Spark would give a stored column, unless it has no such type."""
+    with contextlib.suppress(TypeError, ValueError, pa.ArrowException):
+        field = T.StructField("column", _spark_type(kind, is_int96))
+        return dataframes.arrow_schema(T.StructType([field])).types[0]
+    return None
 
 
 def _nullable(described: Any) -> Any:

@@ -7,7 +7,7 @@ import functools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -42,6 +42,8 @@ _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _ON_DRIVER_BYTES = 256 << 20
 _BYTES_PER_TASK = 256 << 20
 _BATCH_BYTES = 8 << 20
+#: From a file and its URL, the names of some of its columns.
+Choose = Callable[[pq.ParquetFile, str], list[str]]
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ def _has_early_times(array: pa.Array, timestamps: bool, dates: bool) -> bool:
 
 
 @dataclass
-class _Findings:
+class Findings:
     """Columns go by the spelling in the first file that has them."""
 
     ignore_case: bool
@@ -127,7 +129,7 @@ class _Findings:
     def spelled(self, name: str) -> str:
         return self.spellings.setdefault(name.lower(), name) if self.ignore_case else name
 
-    def add(self, other: _Findings) -> _Findings:
+    def add(self, other: Findings) -> Findings:
         names = {name: self.spelled(name) for name in other.types}
         for given, name in names.items():
             kind = other.types[given]
@@ -160,8 +162,23 @@ def _survey(
     files = [File(name, found.size, found.mtime_ns) for name, found in listing.files.items()]
     if not files:
         raise DataError(f"There are no Parquet files at {given}.")
+    found = survey_files(listing.url, files, spark, rules, reads_values)
+    _add_partitions(found, listing.partitions)
+    schema = pa.schema(found.types)
+    return ParquetSource(listing.url, schema, found.profile, found.files, found.ignore_case)
+
+
+def survey_files(
+    url: str,
+    files: Sequence[File],
+    spark: SparkSession | None,
+    rules: ReadRules,
+    reads_values: bool,
+    choose: Choose | None = None,
+) -> Findings:
+    """Of the columns that `choose` gives for each file, or of all."""
     size = sum(file.size for file in files)
-    work = functools.partial(_survey_files, listing.url, rules, reads_values)
+    work = functools.partial(_survey_files, url, rules, reads_values, choose)
     if spark is None or sessions.on_one_host(spark) or size < _ON_DRIVER_BYTES:
         found = work(files)
     else:
@@ -169,34 +186,36 @@ def _survey(
         edges = [len(files) * task // tasks for task in range(tasks + 1)]
         shipping.prepare(spark)
         parts = jobs.run_tasks(spark, lambda at: work(files[edges[at] : edges[at + 1]]), tasks)
-        found = functools.reduce(_Findings.add, parts)
+        found = functools.reduce(Findings.add, parts)
     for path, rows in found.rows.items():
         if (
             path and (len(path) == 1 or path[-1] != ITEM) and rows < found.rows[path[:-1]]
         ):  # some files lack it
             merge_facts(found.profile, [(path, ValueFacts(nulls=True))])
-    _add_partitions(found, listing.partitions)
-    schema = pa.schema(found.types)
-    return ParquetSource(listing.url, schema, found.profile, found.files, found.ignore_case)
+    return found
 
 
 def _survey_files(
-    url: str, rules: ReadRules, reads_values: bool, files: Sequence[File]
-) -> _Findings:
+    url: str, rules: ReadRules, reads_values: bool, choose: Choose | None, files: Sequence[File]
+) -> Findings:
     with ThreadPoolExecutor(4 if storage.is_local(url) else 16) as pool:
-        parts = pool.map(functools.partial(_survey_file, url, rules, reads_values), files)
-        return functools.reduce(_Findings.add, parts, _Findings(rules.ignore_case))
+        parts = pool.map(functools.partial(_survey_file, url, rules, reads_values, choose), files)
+        return functools.reduce(Findings.add, parts, Findings(rules.ignore_case))
 
 
-def _survey_file(root: str, rules: ReadRules, reads_values: bool, file: File) -> _Findings:
+def _survey_file(
+    root: str, rules: ReadRules, reads_values: bool, choose: Choose | None, file: File
+) -> Findings:
     url = storage.join(root, file.name)
     with _source.reading(url):
         opened = _source.open_file(url, pre_buffer=False, buffer_size=1 << 18)
         footer, schema = opened.metadata, opened.schema_arrow
         _require_distinct(schema.names, url, rules.ignore_case)
+        if choose is not None:
+            schema = pa.schema(map(schema.field, choose(opened, url)))
         groups = [footer.row_group(i) for i in range(footer.num_row_groups)]
         rows = tuple(group.num_rows for group in groups)
-        found = _Findings(
+        found = Findings(
             rules.ignore_case,
             [file._replace(group_rows=rows, footer_crc=opened.footer_crc())],
             types=dict(zip(schema.names, schema.types, strict=True)),
@@ -225,6 +244,9 @@ def _survey_file(root: str, rules: ReadRules, reads_values: bool, file: File) ->
         for name, problem in rules.changed_columns(opened):
             problem += f" in {url}. Read it with Spark and pass the DataFrame."
             merge_facts(found.profile, [((name,), ValueFacts(problem=problem))])
+        found.profile = {
+            path: seen for path, seen in found.profile.items() if path[0] in found.types
+        }
         paths = [(), *((name,) for name in schema.names), *found.profile]
         found.rows.update(dict.fromkeys(paths, footer.num_rows))
         return found
@@ -266,7 +288,7 @@ def _from_statistics(
     )
 
 
-def _add_partitions(found: _Findings, partitions: Mapping[str, pa.Array]) -> None:
+def _add_partitions(found: Findings, partitions: Mapping[str, pa.Array]) -> None:
     """Turn `key=value` folders into columns. They come before a stored column of that name."""
     columns = {}
     for key, values in partitions.items():

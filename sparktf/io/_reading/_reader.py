@@ -27,6 +27,7 @@ from sparktf.io._schema._columns import Leaf, flatten_leaf
 
 _NO_COLUMNS = pa.table({})
 BLOCK_BYTES = 1 << 20  # the unit that is shuffled across files
+_LEAST_FREE = 0.15
 CHUNK_BYTES = 4 << 20  # the unit that crosses into TensorFlow
 WINDOW_BYTES = 64 << 20  # rows are shuffled within this
 WIDE_COLUMNS = 128  # beyond these, row groups grow with the columns, since each costs a call
@@ -54,12 +55,16 @@ class LocalCopy:
         return piece in self._places
 
     def put(self, piece: Piece, block: Block) -> bool:
-        """Keep a block, unless that would leave less than a fifth of the disk free."""
+        """Keep a block, unless that would leave too little of the disk free.
+
+        YARN takes a disk that is 90% full for a bad one, and ends its containers.
+        """
         others = arrow.serialize(block.others) if block.others.num_columns else b""
         with self._lock:
             try:
                 disk = shutil.disk_usage(self._folder)
-                self._open = self._open and disk.free > min(disk.total // 5, 20 << 30)
+                size = len(others) + sum(records.nbytes for records in block.records)
+                self._open = self._open and disk.free - size > _LEAST_FREE * disk.total
                 if self._open:
                     firsts = [self._append(r.view(np.uint8), r.itemsize) for r in block.records]
                     self._places[piece] = _Place(firsts, self._append(others, 1), len(others))

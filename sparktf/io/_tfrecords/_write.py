@@ -83,6 +83,7 @@ def write_tfrecords(
     if nested and record_type == "Example":
         raise DataError(f'Column {nested[0]!r} is nested. Pass record_type="SequenceExample".')
     url, spark = paths.to_url(path, df.sparkSession), df.sparkSession
+    storage.require_writable(url)
     found = list(storage.list_files(url))
     if found and mode == "ignore":
         return

@@ -13,6 +13,7 @@ from typing import Any
 import sparktf
 from sparktf import _context
 from sparktf._comm._communicator import OutOfStep, PeerLost
+from sparktf._platform import storage
 from sparktf.errors import SparkTFError
 from sparktf.runner._protocol._messages import Failure, FailureKind
 
@@ -76,6 +77,8 @@ def describe(error: BaseException, of_communicator: Exception | None = None) -> 
         kind = FailureKind.PEER  # the rank that waits has the stack that explains it
     elif isinstance(error, PeerLost) or (from_tensorflow and name in _PEER_ERRORS):
         kind, head = FailureKind.PEER, "lost its connection to another rank:"
+    elif storage.is_passing(last):
+        kind, head = FailureKind.STORAGE, "lost its storage for longer than it retries:"
     elif isinstance(error, Unreachable):
         kind, head, last = FailureKind.SETUP, text, ""
     elif isinstance(error, BadResult):

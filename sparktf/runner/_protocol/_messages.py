@@ -23,6 +23,7 @@ class FailureKind(str, enum.Enum):
     SLOTS = "slots"  # Spark did not run all tasks at once
     USER = "user"  # train_fn raised, or returned while others wait for it
     RESULT = "result"  # its result cannot go to the driver
+    STORAGE = "storage"  # S3 or HDFS failed, in a way that may pass
     KILLED = "killed"  # the child died
     STALL = "stall"
     LOST = "lost"  # the task or its executor is gone
@@ -32,7 +33,7 @@ class FailureKind(str, enum.Enum):
     @property
     def is_restartable(self) -> bool:
         kinds = FailureKind
-        return self in (kinds.KILLED, kinds.STALL, kinds.LOST, kinds.PEER)
+        return self in (kinds.STORAGE, kinds.KILLED, kinds.STALL, kinds.LOST, kinds.PEER)
 
 
 @dataclass(frozen=True)

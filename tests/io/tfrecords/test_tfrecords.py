@@ -199,7 +199,7 @@ def test_save_modes_lose_nothing(spark, tmp_path):
     with pytest.raises(DataError, match=r"partitioned by \['odd'\]"):
         write(spark.range(1), "append", None)
     with pytest.raises(Exception, match="broken"):
-        write(spark.range(1).selectExpr("nvl(long(raise_error('broken')), 1) id"), "overwrite")
+        write(spark.range(1).selectExpr("nvl(bigint(raise_error('broken')), 1) id"), "overwrite")
     with configured(spark, {"spark.sql.sources.partitionOverwriteMode": "dynamic"}):
         assert write(spark.range(4, 5), "overwrite") == [1, 3, 4]
     assert write(read_tfrecords(tmp_path).where("id < 4"), "overwrite") == [1, 3]

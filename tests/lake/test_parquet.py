@@ -1,0 +1,74 @@
+import keras
+import pytest
+from pyspark.sql import functions as F
+
+import sparktf
+from tests import seeds
+from tests.lake import tables
+from tests.sessions import configured
+from tests.stacks import on_both
+
+pytestmark = [pytest.mark.slow, on_both]
+
+
+@pytest.fixture
+def folder(spark, tmp_path):
+    rows = spark.range(0, 18, 1, 1).selectExpr([f"{v} {n}" for n, v in tables.COLUMNS.items()])
+    rows.write.partitionBy("day", "shop").parquet(str(tmp_path / "a b"))
+    return tmp_path / "a b"
+
+
+def test_a_catalog_table(spark, tmp_path):
+    spark.sql(f"create database lake location '{tmp_path}'")
+    try:
+        tables.play(spark, "parquet", "lake.rows", seeds.FIRST)
+    finally:
+        spark.sql("drop database lake cascade")
+
+
+def test_paths_and_what_is_refused(spark, folder, tmp_path):
+    days = sorted(map(str, folder.glob("day=*")))
+    df = spark.read.parquet(str(folder))
+    assert tables.check(df) and tables.check(df.select("day"))
+    assert tables.check(spark.read.option("basePath", str(folder)).parquet(*days[::2]))
+    converter = sparktf.make_spark_converter(df.where("day = '2024-01-02'"), copy=False)
+    converter.delete()
+    assert len(converter) == 6 and len(converter.file_urls) == 3 and df.count() == 18
+    df.select("id").write.orc(str(tmp_path / "orc"))
+    for refused, why in [
+        (df.where("id > 3"), "filters rows by"),
+        (df.where("day > '2024-01-01' and rand() < 2 * price"), "filters rows by"),
+        (df.join(df.select("id"), "id"), "has a join"),
+        (df.groupBy("day").count(), "aggregation"),
+        (df.limit(2), "Limit"),
+        (df.union(df), "Union"),
+        (df.select(F.col("word").alias("shop")), "'shop' is renamed or computed"),
+        (df.select("id", "_metadata"), "'_metadata' is"),
+        (spark.read.orc(str(tmp_path / "orc")), "not Parquet"),
+        (spark.read.schema("price decimal(9, 1)").parquet(str(folder)), "and not decimal"),
+        (spark.read.option("datetimeRebaseMode", "legacy").parquet(str(folder)), "the option"),
+    ]:
+        with pytest.raises(sparktf.DataError, match=f"{why}.*\nLeave out copy=False"):
+            sparktf.make_spark_converter(refused, copy=False)
+    with pytest.raises(sparktf.DataError, match="is cached"):
+        sparktf.make_spark_converter(df.cache(), copy=False)
+    df.unpersist()
+
+
+def test_scores_of_a_scan_in_small_batches_and_splits(spark, tmp_path):
+    rows = spark.range(0, 3000, 1, 2).selectExpr("id", "array(float(id), 0.5F) x", "id % 2 odd")
+    writer = rows.write.option("parquet.block.size", 4096).partitionBy("odd")
+    writer.parquet(str(tmp_path / "é %20"))
+    small = {
+        "spark.sql.execution.arrow.maxRecordsPerBatch": "170",
+        "spark.sql.files.maxPartitionBytes": "9000",
+    }
+    with configured(spark, small):
+        df = spark.read.parquet(str(tmp_path / "é %20"))
+        tables.check_scores(df)
+        model = keras.Sequential(
+            [keras.Input([2], name="x"), keras.layers.Dense(1, None, False, "ones")]
+        )
+        later = sparktf.score(df, model).where("odd = 1 and id % 7 < 2").select("id", "prediction")
+        want = [(n, n + 0.5) for n in range(1, 3000, 2) if n % 7 < 2]
+        assert sorted(map(tuple, later.collect())) == want
