@@ -20,6 +20,17 @@ def announced(default: str, env: Mapping[str, str]) -> str:
     return f"[{bare(host)}]" if ":" in host else host
 
 
+def chosen_interface(env: Mapping[str, str]) -> str | None:
+    """The network interface of this host that the variable stands for, if it is set."""
+    import psutil
+
+    if not env.get(VARIABLE, "").strip():
+        return None
+    wanted = {found[4][0] for found in socket.getaddrinfo(bare(announced("", env)), 0)}
+    own = psutil.net_if_addrs().items()
+    return next((name for name, found in own if wanted & {one.address for one in found}), None)
+
+
 def _own_address(wanted: str) -> str:
     import psutil
 

@@ -96,6 +96,8 @@ def _of_plan(df: DataFrame, plan: Any) -> Scan:
         return _SCANS[kind](df, plan)
     while kind == "ProjectExec":
         kind = _kind(plan := plan.child())
+    if kind in _SCANS:
+        raise NotAScan("some of its columns are computed, or are metadata")
     if kind == "FilterExec":
         if "is_row_deleted" in (condition := str(plan.condition().sql())):
             raise NotAScan("its Delta table has deletion vectors, so files may hold deleted rows")

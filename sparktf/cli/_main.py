@@ -36,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     doctor.add_argument("--num-slots", type=int, help="the slots that you mean to ask for")
     doctor.add_argument("--timeout", type=float, default=60, help="seconds to wait for executors")
+    doctor.add_argument("--train", action="store_true", help="compare training with one process")
     pack = commands.add_parser("pack", help="archive this virtual environment for the executors")
     pack.add_argument("-o", "--output", default="environment.tar.gz", help="default: %(default)s")
     return parser
@@ -61,7 +62,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return 0
         _configure(options.master, options.conf)
         if options.command == "doctor":
-            return int(not sparktf.doctor(num_slots=options.num_slots, timeout=options.timeout))
+            limits = {"num_slots": options.num_slots, "timeout": options.timeout}
+            return int(not sparktf.doctor(**limits, train=options.train))
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         print(f"Accuracy, computed in Spark: {_demo.run():.3f}")
         return 0

@@ -15,19 +15,23 @@ from pyspark.sql import SparkSession
 
 from sparktf._platform import addresses, folders, jobs, sessions, shipping
 from sparktf._platform.backends import backend_of
-from sparktf.deploy import _probe
+from sparktf.deploy import _probe, _training_check
 from sparktf.errors import ClusterError, SparkTFError
 from sparktf.runner._driver._cluster import (
     allows_barrier,
+    asks_for_whole_gpus,
     gpus_per_task,
     new_key,
     refuse_plain_traffic,
+    slots_at_most,
     wait_for_slots,
 )
+from sparktf.runner._driver._errors import summary
 
 OK, WARNING, FAILED = "ok", "warning", "FAILED"
 _PACK = "Install the driver's versions there, or send its environment along with `sparktf pack`."
 _OPEN_PORTS = "Open all TCP ports between the executors"
+_TOLERANCE = 1e-3
 _INTERRUPT = "spark.job.interruptOnCancel"
 
 
@@ -63,20 +67,28 @@ class Report:
 
 
 def doctor(
-    spark: SparkSession | None = None, *, num_slots: int | None = None, timeout: float = 60.0
+    spark: SparkSession | None = None,
+    *,
+    num_slots: int | None = None,
+    timeout: float = 60.0,
+    train: bool = False,
 ) -> Report:
     """Print a table of what a run needs from the cluster, with a remedy for each failure.
 
     Args:
         num_slots: The slots that you mean to ask for; by default, all that there are.
         timeout: Seconds to wait for executors, and for each probe of them.
+        train: Also train a dense, an embedding and a recurrent model on those slots, and compare
+            each with one process on the driver.
     """
-    report = Report(tuple(_checks(spark, num_slots, timeout)))
+    report = Report(tuple(_checks(spark, num_slots, timeout, train)))
     print(report)
     return report
 
 
-def _checks(spark: SparkSession | None, num_slots: int | None, timeout: float) -> Iterator[Check]:
+def _checks(
+    spark: SparkSession | None, num_slots: int | None, timeout: float, train: bool
+) -> Iterator[Check]:
     if "SPARK_REMOTE" not in os.environ and (spark is None or backend_of(spark).has_own_jvm):
         yield (java := _attempt("Java", _java))
         if java.status == FAILED:
@@ -103,9 +115,32 @@ def _checks(spark: SparkSession | None, num_slots: int | None, timeout: float) -
         return
     for name, facts in {f"executor {facts['name']}": facts for facts in found}.items():
         yield compare_versions(name, facts["versions"], own, facts["too_old"])
-    yield check_gpus(found, gpus_per_task(spark, None, "gpu"))
+    amount = gpus_per_task(spark, None, "gpu")
+    if asks := asks_for_whole_gpus(spark, None, "gpu", num_slots or 1):
+        held = sessions.setting(spark, "spark.executor.resource.gpu.amount")
+        yield Check("GPUs", OK, f"{held} an executor, which only training asks for")
+    else:
+        yield check_gpus(found, amount)
     yield check_reach(found)
     yield _attempt("cache folder", _within, spark, timeout, _cache_folder, spark)
+    if train:
+        most = (slots_at_most(spark, "gpu", 1) or 1) if asks else tasks * max(int(amount), 1)
+        yield from _training(num_slots or most, timeout)
+
+
+def _training(slots: int, timeout: float) -> Iterator[Check]:
+    try:
+        found = _training_check.differences(slots, timeout)
+    except SparkTFError as error:
+        yield Check("training", FAILED, summary(error), "A run of your own shows the whole error.")
+        return
+    for name, difference in found.items():
+        fact = f"{slots} workers differ from one process by {difference:.1g} of its change"
+        if difference <= _TOLERANCE:
+            yield Check(f"{name} model", OK, fact)
+        else:
+            remedy = "Pass use_gpu=False to the runner, and report this table as a fault."
+            yield Check(f"{name} model", FAILED, fact, remedy)
 
 
 def _attempt(name: str, check: Callable[..., str | Check], *arguments: Any) -> Check:

@@ -43,7 +43,7 @@ def test_paths_and_what_is_refused(spark, folder, tmp_path):
         (df.limit(2), "Limit"),
         (df.union(df), "Union"),
         (df.select(F.col("word").alias("shop")), "'shop' is renamed or computed"),
-        (df.select("id", "_metadata"), "'_metadata' is"),
+        (df.select("id", "_metadata"), "metadata"),
         (spark.read.orc(str(tmp_path / "orc")), "not Parquet"),
         (spark.read.schema("price decimal(9, 1)").parquet(str(folder)), "and not decimal"),
         (spark.read.option("datetimeRebaseMode", "legacy").parquet(str(folder)), "the option"),

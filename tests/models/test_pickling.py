@@ -11,6 +11,7 @@ import tensorflow as tf
 import tf_keras
 
 from sparktf._models import _pickling
+from sparktf._models._pickling import from_bytes, to_bytes
 
 pytestmark = pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras", "tf_keras"])
 X = np.random.RandomState(0).rand(6, 4).astype("float32")

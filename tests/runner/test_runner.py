@@ -10,7 +10,8 @@ from unittest import mock
 import numpy as np
 import psutil
 import pytest
-from pyspark import BarrierTaskContext
+from pyspark import BarrierTaskContext, TaskContext
+from pyspark.sql import SparkSession
 
 import sparktf
 from sparktf._platform import sessions
@@ -201,10 +202,9 @@ def with_two_gpus_an_executor(amount, folder):
     settings |= {
         f"spark.{who}.resource.gpu.discoveryScript": str(script) for who in ("worker", "driver")
     }
-    settings |= {
-        "spark.task.resource.gpu.amount": amount,
-        "spark.executorEnv.CUDA_VISIBLE_DEVICES": "GPU-a,GPU-b",
-    }
+    settings["spark.executorEnv.CUDA_VISIBLE_DEVICES"] = "GPU-a,GPU-b"
+    if amount is not None:
+        settings["spark.task.resource.gpu.amount"] = amount
     session("local-cluster[2,2,1024]", settings)
 
 
@@ -256,6 +256,21 @@ def test_gpus_on_a_local_cluster(amount, slots, want, tmp_path):
             lambda: (os.environ["CUDA_VISIBLE_DEVICES"], sparktf.context().world_size)
         )
         assert found == ("0,1", 2)
+
+
+@pytest.mark.slow
+def test_only_the_training_stage_holds_gpus(tmp_path):
+    with_two_gpus_an_executor(None, tmp_path)
+    spark = SparkSession.getActiveSession()
+    held = spark.sparkContext.range(1).map(lambda _: list(TaskContext.get().resources()))
+    assert held.collect() == [[]]
+
+    def train():
+        names = "CUDA_VISIBLE_DEVICES", "NCCL_SOCKET_IFNAME", "TF_NUM_INTEROP_THREADS"
+        return BarrierTaskContext.get().allGather(" ".join(map(os.environ.get, names)))
+
+    found = Runner(num_slots=3, env={"SPARKTF_ADDRESS": "127.0.0.0/8"}).run(train)
+    assert set(found) == {"GPU-a =lo 2", "GPU-b =lo 2"}
 
 
 @pytest.mark.slow

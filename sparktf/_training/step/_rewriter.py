@@ -24,6 +24,7 @@ from sparktf._training.step.rules import (
     _control_flow,
     _effects,
     _indices,
+    _recurrent,
     _shapes,
     _sparse,
     _sums,
@@ -32,7 +33,7 @@ from sparktf._training.step.rules import (
 from sparktf._training.step.rules._registry import Rules, joined
 from sparktf._training.step.rules._shapes import Blocks
 
-_MODULES = (_effects, _control_flow, _indices, _shapes, _sparse, _sums, _tables)
+_MODULES = (_effects, _control_flow, _indices, _recurrent, _shapes, _sparse, _sums, _tables)
 RULES = joined(*(module.RULES for module in _MODULES))
 
 

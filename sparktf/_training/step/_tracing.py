@@ -19,6 +19,7 @@ from sparktf._training.step._graph import Traced
 from sparktf._training.step._layout import Announcements, Columns
 from sparktf._training.step._options import StepOptions
 from sparktf._training.step._program import Program
+from sparktf._training.step._range_checks import check_lookups
 from sparktf._training.workers._scope import WholeBatchReplica
 from sparktf._training.workers._workers import Workers
 
@@ -42,6 +43,8 @@ class Step:
     def _plain(self, *components: tf.Tensor) -> list[Any]:
         with (WholeBatchReplica() if self._options.exact else _averaged.OwnRowsReplica()).active():
             logs = self._function(_layout.assemble(self.spec, iter(components))) or {}
+            if "GPU" in self._workers.device and not tf.executing_eagerly():
+                check_lookups()
             self._logs = tf.nest.map_structure(lambda _: None, logs)
             return [tf.convert_to_tensor(log) for log in tf.nest.flatten(logs)]
 

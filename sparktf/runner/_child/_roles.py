@@ -45,7 +45,11 @@ def run_role(setup: ChildSetup, scratch: Path, task: TaskConnection) -> None:
     has_result = role != Role.EVALUATOR and not job.is_plain
     direct_files(scratch, is_remote=job.has_executors, has_result=has_result)
     guard_when_started(setup)
-    has_nccl = _choose_gpu(setup) and setup.uses_nccl
+    has_gpu = _choose_gpu(setup)
+    has_nccl = has_gpu and setup.uses_nccl
+    if has_gpu and setup.rank == 0 and len(setup.job.topology.peers_of(0)) > 1:
+        way = "NCCL" if has_nccl else "TCP, since workers share a card"
+        print(f"sparktf: gradients travel through {way}.", file=sys.stderr)
     functions = _Functions(setup, scratch)
     if role == Role.EVALUATOR:
         _context.activity.phase = Phase.LOADING

@@ -46,6 +46,23 @@ def gpus_per_task(spark: SparkSession, use_gpu: bool | None, resource: str) -> f
     return amount
 
 
+def asks_for_whole_gpus(
+    spark: SparkSession, use_gpu: bool | None, resource: str, tasks: int
+) -> bool:
+    """Whether the training stage asks for one GPU a task itself, which Spark allows from 4.0 on.
+
+    With a fraction in the settings it does so only where each task is sure to get its own card.
+    """
+    amount = float(sessions.setting(spark, f"spark.task.resource.{resource}.amount") or 0)
+    held = float(sessions.setting(spark, f"spark.executor.resource.{resource}.amount") or 0)
+    master = sessions.setting(spark, "spark.master") or ""
+    if use_gpu is False or amount >= 1 or held < 1 or spark.version < "4":
+        return False
+    if is_local_threads(master) or not allows_barrier(spark):
+        return False
+    return not amount or (slots_at_most(spark, resource, 1) or 0) >= tasks
+
+
 def _encrypting_setting(spark: SparkSession | None) -> str | None:
     return next((name for name in _ENCRYPTING if spark and sessions.flag(spark, name)), None)
 
@@ -113,8 +130,11 @@ def allows_barrier(spark: SparkSession) -> bool:
     return not is_dynamic or is_local_threads(sessions.setting(spark, "spark.master") or "")
 
 
-def slots_at_most(spark: SparkSession, resource: str) -> int | None:
-    """How many tasks the settings leave room for; None where more executors may yet come."""
+def slots_at_most(spark: SparkSession, resource: str, gpus: int = 0) -> int | None:
+    """How many tasks the settings leave room for; None where more executors may yet come.
+
+    `gpus` is the amount that the stage asks for, in place of the settings'.
+    """
 
     def number(key: str) -> float | None:
         value = sessions.setting(spark, key)
@@ -140,7 +160,7 @@ def slots_at_most(spark: SparkSession, resource: str) -> int | None:
         if not executors or not cores:
             return None
     each = cores // task_cpus
-    wanted = number(f"spark.task.resource.{resource}.amount")
+    wanted = gpus or number(f"spark.task.resource.{resource}.amount")
     held = number(f"spark.executor.resource.{resource}.amount")
     if wanted and held:
         each = min(each, held // wanted if wanted >= 1 else held * math.floor(1 / wanted))
@@ -148,12 +168,12 @@ def slots_at_most(spark: SparkSession, resource: str) -> int | None:
 
 
 def wait_for_slots(
-    spark: SparkSession, tasks: int, asked: str, resource: str, timeout: float
+    spark: SparkSession, tasks: int, asked: str, resource: str, timeout: float, gpus: int = 0
 ) -> None:
     """Spark's own check retries for ten minutes, even where the answer cannot change."""
     master = sessions.setting(spark, "spark.master") or "the cluster"
-    most = slots_at_most(spark, resource)
-    if most is not None and most < tasks and (backend_of(spark).slots() or 0) < tasks:
+    most = slots_at_most(spark, resource, gpus)
+    if most is not None and most < tasks and (gpus or (backend_of(spark).slots() or 0) < tasks):
         more = (
             f'Start Spark with master "local[{tasks}]" (at one CPU a task)'
             if is_local_threads(master)

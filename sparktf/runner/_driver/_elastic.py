@@ -78,7 +78,7 @@ def _pause(task: int) -> None:
 
 def free_slots(spark: SparkSession, fewest: int, most: int, job: Job) -> int:
     backend = backend_of(spark)
-    limit = _cluster.slots_at_most(spark, job.topology.gpu_resource)
+    limit = _cluster.slots_at_most(spark, job.topology.gpu_resource, int(job.topology.asks_for_gpu))
     if limit is not None:
         most = min(most, max(limit, backend.slots() or 0, fewest))
     if most == fewest:

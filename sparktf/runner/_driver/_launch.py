@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import IO, Any
 
+from pyspark.resource import ResourceProfileBuilder, TaskResourceRequests
 from pyspark.sql import DataFrame, SparkSession
 
 from sparktf._context import EpochProgress, Role
@@ -180,7 +181,7 @@ def in_spark(
         if not job.has_barrier:
             held.enter_context(enough_executors(spark, len(job.topology.roles), rendezvous))
         task = functools.partial(run_in_stage, job)
-        stage = partitions.mapInArrow(task, RESULT_SCHEMA, barrier=job.has_barrier)
+        stage = partitions.mapInArrow(task, RESULT_SCHEMA, job.has_barrier, **_profile(job))
         timed_out = held.enter_context(_startup_deadline(spark, job, output))
         try:
             rows = stage.collect()
@@ -193,6 +194,14 @@ def in_spark(
         _log.warning("The workers could not reach the driver, so only their last lines follow.")
         Console().show("rank 0", Printed(outcomes[0].log_tail))
     return outcomes
+
+
+def _profile(job: Job) -> dict[str, Any]:
+    """The keyword by which this stage alone holds GPUs."""
+    if not job.topology.asks_for_gpu:
+        return {}
+    needs = TaskResourceRequests().cpus(job.task_cpus or 1).resource(job.topology.gpu_resource, 1)
+    return {"profile": ResourceProfileBuilder().require(needs).build}
 
 
 def _explain(

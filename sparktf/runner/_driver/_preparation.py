@@ -211,7 +211,12 @@ class Preparation:
             if Role.EVALUATOR in plan.topology.roles:
                 asked += " and an evaluator"
             _cluster.wait_for_slots(
-                plan.spark, tasks, asked, resource, self.options.startup_timeout
+                plan.spark,
+                tasks,
+                asked,
+                resource,
+                self.options.startup_timeout,
+                int(plan.topology.asks_for_gpu),
             )
 
     def _require_shared(self, url: str, argument: str) -> None:

@@ -257,9 +257,12 @@ class MirroredStrategyRunner(Runner):
                 self._topology([Role.WORKER], gpus, 0, self._resource), asked, None, addresses
             )
         spark = self._session()
-        amount = _cluster.gpus_per_task(spark, self._use_gpu, self._resource)
+        tasks = self._num_slots + (self._evaluator is not None)
+        asks = _cluster.asks_for_whole_gpus(spark, self._use_gpu, self._resource, tasks)
+        amount = 1 if asks else _cluster.gpus_per_task(spark, self._use_gpu, self._resource)
         gpus = _cluster.spread_slots(num_slots, amount) if amount else [0] * num_slots
         topology = self._topology([Role.WORKER] * len(gpus), gpus, amount, self._resource)
+        topology = dataclasses.replace(topology, asks_for_gpu=asks)
         if min_slots is None:
             return Plan(topology, asked, spark)
         slots = itertools.accumulate(count or 1 for count in gpus)

@@ -103,6 +103,7 @@ class Topology:
     gpus: tuple[int, ...]
     share_gpu: bool = False
     gpu_resource: str = "gpu"
+    asks_for_gpu: bool = False  # its stage asks for one for each task, whatever the settings say
     shares: int | None = None  # with `min_slots`: the workers of a run that has all its slots
 
     @functools.cached_property

@@ -7,9 +7,11 @@ import math
 import os
 import re
 import resource
+import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from sparktf._platform import addresses
 from sparktf.errors import ClusterError
 from sparktf.runner._protocol._job import Job
 from sparktf.runner._protocol._messages import Failure, FailureKind
@@ -80,14 +82,23 @@ def child_defaults(threads: int) -> dict[str, str]:
 
 
 def for_child(
-    job: Job, own: Mapping[str, str], tf_config: str, gpus: Sequence[str], threads: int
+    job: Job,
+    own: Mapping[str, str],
+    tf_config: str,
+    gpus: Sequence[str],
+    threads: int,
+    shares_card: bool = False,
 ) -> dict[str, str]:
     """Our defaults, under the executor's variables, the driver's, and `env=`, in that order."""
     defaults = child_defaults(threads)
     # An op on a parameter server may block a thread while it calls another process.
     if job.topology.has_servers:
         defaults["TF_NUM_INTEROP_THREADS"] = str(max(threads, 8))
-    if job.topology.share_gpu:
+    elif gpus:  # one of them launches the card's kernels
+        defaults["TF_NUM_INTEROP_THREADS"] = str(max(threads, 2))
+    if gpus and (interface := addresses.chosen_interface({**own, **job.options.env})):
+        defaults["NCCL_SOCKET_IFNAME"] = f"={interface}"  # exactly that one, and not as a prefix
+    if job.topology.share_gpu or shares_card:
         defaults["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
     fixed = {"TF_CONFIG": tf_config, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
     drivers = {**job.inherited_env, **job.tracking.variables}
@@ -96,25 +107,36 @@ def for_child(
     return {**defaults, **executors, **drivers, **job.options.env, **fixed}
 
 
+def card_ids(host: str, devices: Sequence[str]) -> list[str]:
+    """Names that are equal just for the same card. Under YARN each executor's first one is "0"."""
+    uuids = {}
+    if any(device.isdigit() for device in devices):
+        command = ["nvidia-smi", "--query-gpu=index,uuid", "--format=csv,noheader"]
+        with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
+            listing = subprocess.check_output(command, text=True, timeout=20)
+            uuids = dict(line.split(", ") for line in listing.splitlines())
+    return [f"{host} {uuids.get(device, device)}" for device in devices]
+
+
 def visible_devices(visible: str) -> list[str]:
     devices = [device.strip() for device in visible.split(",") if device.strip()]
     return devices[: devices.index("-1")] if "-1" in devices else devices  # CUDA stops at -1
 
 
-def assign_gpus(addresses: Sequence[str], count: int, visible: str | None) -> list[str]:
+def assign_gpus(given: Sequence[str], count: int, visible: str | None) -> list[str]:
     """The CUDA_VISIBLE_DEVICES of a task, given the one that it inherited.
 
     Under an inherited list a number is a position in it. UUIDs and MIG ids name themselves.
     """
-    if len(addresses) < count:
+    if len(given) < count:
         raise ClusterError(
-            f"This task needs {count} GPUs, and Spark gave it {list(addresses)}.\n"
+            f"This task needs {count} GPUs, and Spark gave it {list(given)}.\n"
             "Check spark.task.resource.gpu.amount and the discovery script."
         )
     if visible is None:
-        return list(addresses[:count])
+        return list(given[:count])
     devices, chosen = visible_devices(visible), []
-    for address in addresses[:count]:
+    for address in given[:count]:
         if address.isdigit() and int(address) < len(devices):
             address = devices[int(address)]
         elif address not in devices and (address.isdigit() or not devices):

@@ -52,7 +52,7 @@ class Introduction:
 
     host: str
     place: Place
-    gpus: Sequence[str]
+    cards: Sequence[str]  # as `card_ids` names them
     rows: _rows.Summary
     status_port: int  # of rank 0 alone
 
@@ -120,7 +120,9 @@ class Supervisor(contextlib.ExitStack):
         return Introduction(
             self.outcome.host,
             Place(host, port, reserved.getsockname()[1]),
-            gpus[rank - topology.ranks_of(topology.tasks[rank])[0] :][:1],
+            _environment.card_ids(
+                self.outcome.host, gpus[rank - topology.ranks_of(topology.tasks[rank])[0] :][:1]
+            ),
             _rows.summary(self._frames.values()),
             status_port,
         )
@@ -133,9 +135,10 @@ class Supervisor(contextlib.ExitStack):
             return
         neighbours = sum(theirs.host == self.outcome.host for theirs in everyone)
         threads = _environment.thread_count(_environment.host_cores(), neighbours, job.task_cpus)
-        cards = [(theirs.host, gpu) for theirs in everyone for gpu in theirs.gpus]
+        cards = [card for theirs in everyone for card in theirs.cards]
+        shares_card = any(cards.count(card) > 1 for card in everyone[rank].cards)
         tf_config = job.topology.tf_config(rank, [place.tf_address for place in places])
-        env = _environment.for_child(job, os.environ, tf_config, self._gpus, threads)
+        env = _environment.for_child(job, os.environ, tf_config, self._gpus, threads, shares_card)
         env.setdefault("SPARKTF_LOCAL_DIR", str(scratch))
         key = job.key.derived("child")
         setup = ChildSetup(

@@ -19,6 +19,7 @@ from sparktf._compat._checking import check_library
 from sparktf._compat._flavour import flavour_name, without_progress
 from sparktf._models import _notes
 from sparktf._platform import devices, quiet, storage
+from sparktf._training.step._range_checks import check_lookups
 from sparktf.errors import DataError, SparkTFError
 from sparktf.scoring._driver._mapped_function import op_types
 from sparktf.scoring._driver._model_files import load
@@ -272,6 +273,7 @@ def _trace(model: Any, specs: Any) -> Any:
             result = model(inputs, training=False)
         if isinstance(result, (list, tuple)) and names and len(set(names)) == len(result) > 1:
             result = dict(zip(names, result, strict=True))
+        check_lookups()  # an executor or a server may have a GPU
         outputs = outputs_by_name(result)
         return outputs.get("", outputs)
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import sparktf
 from sparktf._context import ANY_RANK, DRIVER
 from sparktf.runner._protocol._messages import Status
+from sparktf.runner._task import _environment
 from sparktf.runner._task._environment import assign_gpus, host_cores, thread_count
 from sparktf.runner._task._output import Lines
 from sparktf.runner._task._stalls import find_stall, spins
@@ -78,3 +79,13 @@ def test_a_busy_core_is_no_progress_while_a_rank_waits_on_a_gpu():
     waits = Status(phase="training", waits_for=ANY_RANK)
     assert spins(waits, on_gpu=True) and not spins(waits, on_gpu=False)
     assert not spins(Status(phase="training"), True) and not spins(Status(waits_for=ANY_RANK), True)
+
+
+def test_cards_are_told_apart_by_their_uuids(tmp_path, monkeypatch):
+    def first_card(uuid):
+        (tool := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '0, {uuid}'\n")
+        tool.chmod(0o755)
+        return _environment.card_ids("host", ["0"])
+
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert first_card("GPU-a") == _environment.card_ids("host", ["GPU-a"]) != first_card("GPU-b")
