@@ -18,8 +18,8 @@ from pyspark.sql import functions as F
 import sparktf
 
 IDS = {"query_id": "user", "candidate_id": "film"}
-LENGTH, WIDTH, EPOCHS = 10, 64, 6
-BEST_ALS = {"rank": 64, "regParam": 0.3, "alpha": 3}
+LENGTH, WIDTH, EPOCHS = 10, 64, 5
+BEST_ALS = {"rank": 64, "regParam": 0.1, "alpha": 10}
 
 
 def recall(users, films, seen, truth):

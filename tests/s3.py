@@ -83,7 +83,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self.close_connection = True
             return
-        status, headers, data = 503, [], b"<Error><Code>SlowDown</Code></Error>"
+        status, headers, data = 503, [], self.server.busy
         if fault is None:
             with contextlib.closing(http.client.HTTPConnection(self.server.target)) as real:
                 path = re.sub("^http://[^/]*", "", self.path)
@@ -113,6 +113,7 @@ def proxy(endpoint):
     """In front of a server. Its `fault(method, path)` gives None, 503, "reset" or "stall"."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as own:
         own.target, own.requests = endpoint.removeprefix("http://"), []
+        own.busy = b"<Error><Code>SlowDown</Code></Error>"
         own.fault = lambda method, path: None
         threading.Thread(target=own.serve_forever, daemon=True).start()
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import io
 import json
 import math
@@ -86,7 +87,8 @@ class StoredArray:
             try:
                 if url not in opened:
                     opened = {url: storage.open_input(url)}
-                data = opened[url].read_at(count * row_bytes, chunk.offset)
+                read = functools.partial(opened[url].read_at, count * row_bytes, chunk.offset)
+                data = storage.retrying(url, read)
             except OSError as error:
                 if storage.is_passing(error):
                     raise

@@ -13,7 +13,7 @@ from sparktf.errors import ClusterError
 
 _AMAZON = re.compile(r"(?:https://)?s3(?:[.-][a-z]{2}(?:-[a-z]+)+-\d+)?\.amazonaws\.com/?")
 _REGION = re.compile(r"[.-]([a-z]{2}(?:-gov|-iso[a-z]?)?-[a-z]+-\d+)\.(?:vpce\.)?amazonaws\.com")
-_RETRIES, _MOST_RETRIES = 7, 10  # S3A's default, and those that take about seven minutes
+_RETRIES, _MOST_RETRIES = 7, 10  # S3A's default, and those that take several minutes
 # pyarrow's pauses double from 50 ms and S3A's from 500 ms, so it needs more to wait about as long.
 _SHORT_RETRIES = 3
 _CONNECT_SECONDS, _STALL_SECONDS = 10, 10
@@ -32,13 +32,17 @@ def client(bucket: str, s3a: Mapping[str, str], env: Mapping[str, str]) -> pafs.
         except OSError:
             if "region" not in options:
                 raise
-    retries = min(int(s3a.get("retry.limit", _RETRIES)), _MOST_RETRIES) + _SHORT_RETRIES
     return pafs.S3FileSystem(
         **options,
-        retry_strategy=pafs.AwsDefaultS3RetryStrategy(retries),
+        retry_strategy=pafs.AwsDefaultS3RetryStrategy(len(pauses(s3a)) + _SHORT_RETRIES),
         connect_timeout=_CONNECT_SECONDS,
         request_timeout=_STALL_SECONDS,
     )
+
+
+def pauses(s3a: Mapping[str, str]) -> list[float]:
+    """The seconds between S3A's attempts."""
+    return [0.5 * 2**n for n in range(min(int(s3a.get("retry.limit", _RETRIES)), _MOST_RETRIES))]
 
 
 def missing_encryption(s3a: Mapping[str, str], to_read: bool = False) -> str | None:

@@ -179,7 +179,7 @@ def _of_iceberg(df: DataFrame, scan: Any) -> Scan:
                 raise NotAScan("its Iceberg table has delete files, so files hold deleted rows")
             if (form := file.format().name()) != "PARQUET":
                 raise NotAScan(f"some are {form}, and not Parquet")
-            url = storage.absolute(file.path().toString())
+            url = storage.absolute(file.path())
             if (url, task.start()) in parts:  # a large file has several tasks
                 raise NotAScan(f"its table lists {url} twice")
             parts.add((url, task.start()))

@@ -7,8 +7,10 @@ import os
 import posixpath
 import re
 import shutil
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -17,6 +19,7 @@ from pyarrow import fs as pafs
 from sparktf._platform import filesystems, hadoop, s3
 from sparktf.errors import ClusterError, DataError
 
+_Result = TypeVar("_Result")
 PathLike = str | os.PathLike[str]
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):(?://([^/]*)|(?=/))(.*)", re.DOTALL)
@@ -113,6 +116,20 @@ def is_passing(error: object) -> bool:
     return _PASSING.search(str(error)) is not None
 
 
+def retrying(url: PathLike, read: Callable[[], _Result]) -> _Result:
+    """pyarrow does not retry a read of S3 that is shorter than the text of the error it gets."""
+    for pause in (
+        s3.pauses(hadoop.current.for_bucket(_split(url)[1])) if is_object_store(url) else ()
+    ):
+        try:
+            return read()
+        except (OSError, DataError) as error:
+            if "Failed to flush response stream" not in str(error):
+                raise
+        time.sleep(pause)
+    return read()
+
+
 def require_writable(url: PathLike) -> None:
     """Refuse a place where our files would lack the encryption that Spark's settings ask for."""
     scheme, bucket, _ = _split(url)
@@ -175,8 +192,12 @@ def join(url: str, name: str) -> str:
 
 def read_bytes(url: PathLike) -> bytes:
     filesystem, path = resolve(url)
-    with filesystem.open_input_stream(path, compression=None) as stream:
-        return bytes(stream.read())
+
+    def read() -> bytes:
+        with filesystem.open_input_stream(path, compression=None) as stream:
+            return bytes(stream.read())
+
+    return retrying(url, read)
 
 
 def write_bytes(url: PathLike, data: bytes | memoryview) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import pyarrow as pa
-from pyspark.sql import DataFrame
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_type
@@ -123,15 +123,10 @@ def score(
     has_shapes = on_error == "raise" and any(any(own[0].dims) or own[0].pad for own in leaves)
     is_uncounted = not predictor.null_rows.reaches_driver
     identifier = _identifier(rows, names)
-    read, files = [*names, *filter(None, [identifier])], None
-    keeps_scan = keep is None and dataframes.arrow_udf() is not None
-    if groups is None and not isinstance(rows, FileRows):
-        files = FileRows.of_scan(rows, read if keeps_scan else [*kept, *read])
-    if (
-        check_shapes
-        and (has_shapes or is_uncounted)
-        and (sample := sample_of(files or rows, names))
-    ):
+    read = [*names, *filter(None, [identifier])]
+    files, places = (None, []) if groups else _own_files(rows, read, None if keep is None else kept)
+    may_sample = check_shapes and (has_shapes or is_uncounted)
+    if may_sample and (sample := sample_of(files or rows, names)):
         if has_shapes:
             _check_shapes(predictor, feeds, names, leaves, sample)
         if is_uncounted:
@@ -147,10 +142,10 @@ def score(
         scored = groups.with_column(result, predictor, predict, read, kind)
     elif isinstance(rows, FileRows):
         scored = _from_files(rows, kept, result, of_rows, read, kind)
-    elif files is not None and not keeps_scan:
+    elif files is not None and places:
+        scored = rows.withColumn(result, files.by_place(places, read, of_rows, kind))
+    elif files is not None:
         scored = _from_files(files, kept, result, of_rows, read, kind)
-    elif files is not None and (udf := files.by_place(rows, read, of_rows, kind)) is not None:
-        scored = rows.withColumn(result, udf)
     else:
         needed = map(dataframes.column, dict.fromkeys([*kept, *read]))
         narrow = rows if keep is None else rows.select(*needed)
@@ -174,6 +169,18 @@ def _rows_of(df: object) -> DataFrame | FileRows:
             f"not {type(df).__name__}."
         )
     return cast(DataFrame, df)
+
+
+def _own_files(
+    rows: DataFrame | FileRows, read: Sequence[str], kept: Sequence[str] | None
+) -> tuple[FileRows | None, list[Column]]:
+    """The files of a DataFrame that only scans them, and its rows' places if that scan stays."""
+    if isinstance(rows, FileRows):
+        return None, []
+    if kept is not None or dataframes.arrow_udf() is None:
+        return FileRows.of_scan(rows, [*(rows.columns if kept is None else kept), *read]), []
+    places = places_of(rows)
+    return FileRows.of_scan(rows, read) if places else None, places
 
 
 def _kept_columns(keep: str | Sequence[str]) -> list[str]:

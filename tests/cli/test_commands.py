@@ -1,6 +1,7 @@
 """The commands, each as a program of its own."""
 
 import os
+import re
 
 import pytest
 
@@ -11,7 +12,7 @@ from tests.programs import ROOT, run
 @pytest.mark.parametrize(
     ("options", "status", "said"),
     [
-        ([], 0, "2 tasks reach each other"),
+        (["--train"], 0, "2 tasks reach each other(?s:.*)recurrent model +ok +2 workers differ"),
         (["--num-slots", 3], 1, "num_slots=3"),
         (["--timeout", 0.5], 1, "or raise the timeout"),  # a barrier alone takes a second
     ],
@@ -20,7 +21,8 @@ def test_the_doctors_exit_status_on_a_live_master(options, status, said):
     printed = run(
         "-m", "sparktf", "doctor", "--master", "local[2]", *options, status=status, cwd=ROOT
     )
-    assert said in printed and ("FAILED" in printed) == bool(status) and "Traceback" not in printed
+    assert re.search(said, printed), printed
+    assert ("FAILED" in printed) == bool(status) and "Traceback" not in printed
 
 
 @pytest.mark.parametrize("command", ["demo", "doctor"])

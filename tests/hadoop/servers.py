@@ -11,6 +11,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,7 @@ from xml.sax.saxutils import escape
 import psutil
 
 from tests import s3
-from tests.hadoop import jars
+from tests.hadoop import jars, kerberos
 
 USER, SUPERUSER, HOST = "analyst", "hdfs", "127.0.0.1"
 NEEDS = "The Hadoop cluster needs Maven (mvn) and SeaweedFS (weed) on PATH."
@@ -27,6 +28,7 @@ _NAME_NODE = "org.apache.hadoop.hdfs.server.namenode.NameNode"
 _DATA_NODE = "org.apache.hadoop.hdfs.server.datanode.DataNode"
 _RESOURCE_MANAGER = "org.apache.hadoop.yarn.server.resourcemanager.ResourceManager"
 _NODE_MANAGER = "org.apache.hadoop.yarn.server.nodemanager.NodeManager"
+_HA_ADMIN = "org.apache.hadoop.hdfs.tools.DFSHAAdmin"
 _SHELL = "org.apache.hadoop.fs.FsShell"
 _QUICK_START = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 _LOGGING = """
@@ -64,8 +66,8 @@ def _write_site(path, settings):
     path.write_text(f"<configuration>\n{''.join(rows)}</configuration>\n")
 
 
-def _configure(root, s3_endpoint):
-    """Returns the ports of the name node and the resource manager."""
+def _configure(root, s3_endpoint, secure=None):
+    """Returns the ports of the name node and the resource manager. `secure` has more settings."""
     conf, any_port = root / "conf", f"{HOST}:0"
     conf.mkdir()
     names, manager, scheduler, tracker, web, localizer = s3.free_ports(6)
@@ -116,16 +118,17 @@ def _configure(root, s3_endpoint):
     }
     sites = {"core-site": core, "hdfs-site": hdfs, "yarn-site": yarn}
     for name, settings in {**sites, "capacity-scheduler": capacity}.items():
-        _write_site(conf / f"{name}.xml", settings)
+        _write_site(conf / f"{name}.xml", settings | (secure or {}).get(name, {}))
     s3a = os.pathsep.join(map(str, jars.fetch("s3a")))
+    java = f"{_QUICK_START} {kerberos.java_option(root)}" if secure else _QUICK_START
     spark = {
         "spark.master": "yarn",
         "spark.dynamicAllocation.enabled": "true",
         "spark.yarn.jars": f"local:{jars.SPARK_JARS}/*",
         "spark.ui.enabled": "false",
-        "spark.yarn.am.extraJavaOptions": _QUICK_START,
+        "spark.yarn.am.extraJavaOptions": java,
         **{f"spark.{side}.extraClassPath": s3a for side in ("driver", "executor")},
-        **{f"spark.{side}.defaultJavaOptions": _QUICK_START for side in ("driver", "executor")},
+        **{f"spark.{side}.defaultJavaOptions": java for side in ("driver", "executor")},
     }
     (conf / "spark-defaults.conf").write_text("".join(f"{k} {v}\n" for k, v in spark.items()))
     (conf / "log4j2.properties").write_text(_LOGGING)
@@ -141,9 +144,11 @@ def _java(root, main, *arguments):
 
 
 @contextlib.contextmanager
-def _daemon(root, main, env):
-    with open(root / f"{main.rpartition('.')[2]}.log", "w") as log:
-        process = psutil.Popen(_java(root, main), env=env, stdout=log, stderr=log, cwd=root)
+def _daemon(root, main, env, *arguments):
+    with open(root / f"{main.rpartition('.')[2]}.log", "a") as log:
+        process = psutil.Popen(
+            _java(root, main, *arguments), env=env, stdout=log, stderr=log, cwd=root
+        )
     try:
         yield process
     finally:
@@ -164,32 +169,78 @@ def _wait_for_port(root, port, daemons):
         time.sleep(0.25)
 
 
-@contextlib.contextmanager
-def cluster(root):
-    java_home = os.environ.get("JAVA_HOME") or str(Path(shutil.which("java")).resolve().parents[1])
-    variables = {
+def _variables(root):
+    return {
         "HADOOP_CONF_DIR": str(root / "conf"),
         "SPARK_CONF_DIR": str(root / "conf"),
-        "HADOOP_USER_NAME": USER,
         "SPARK_LOCAL_IP": HOST,
         "AWS_EC2_METADATA_DISABLED": "true",
+        "JAVA_HOME": os.environ.get("JAVA_HOME")
+        or str(Path(shutil.which("java")).resolve().parents[1]),
     }
-    env = {**os.environ, **variables, "JAVA_HOME": java_home, "HADOOP_USER_NAME": SUPERUSER}
+
+
+def _run(root, env, *command):
+    done = subprocess.run(_java(root, *command), env=env, capture_output=True, timeout=180)
+    assert done.returncode == 0, done.stderr.decode()[-3000:]
+
+
+def _make_folders(root, env):
+    _run(root, env, _SHELL, "-mkdir", "-p", "/tmp", "/data", f"/user/{USER}")
+    _run(root, env, _SHELL, "-chown", USER, "/data", f"/user/{USER}")
+    _run(root, env, _SHELL, "-chmod", "1777", "/tmp")
+
+
+@contextlib.contextmanager
+def cluster(root):
+    env = {**os.environ, **_variables(root), "HADOOP_USER_NAME": SUPERUSER}
     (root / "s3").mkdir()
     with contextlib.ExitStack() as held:
         endpoint = held.enter_context(s3.server(root / "s3"))
         names, manager = _configure(root, endpoint)
-
-        def run(*command):
-            done = subprocess.run(_java(root, *command), env=env, capture_output=True, timeout=180)
-            assert done.returncode == 0, done.stderr.decode()[-3000:]
-
-        run(_NAME_NODE, "-format", "-nonInteractive")
+        _run(root, env, _NAME_NODE, "-format", "-nonInteractive")
         mains = (_NAME_NODE, _DATA_NODE, _RESOURCE_MANAGER, _NODE_MANAGER)
         daemons = [held.enter_context(_daemon(root, main, env)) for main in mains]
         for port in (names, manager):
             _wait_for_port(root, port, daemons)
-        run(_SHELL, "-mkdir", "-p", "/tmp", "/data", f"/user/{USER}")
-        run(_SHELL, "-chown", USER, "/data", f"/user/{USER}")
-        run(_SHELL, "-chmod", "1777", "/tmp")
+        _make_folders(root, env)
+        variables = {**_variables(root), "HADOOP_USER_NAME": USER}
         yield Cluster(root, f"hdfs://{HOST}:{names}", endpoint, variables)
+
+
+@contextlib.contextmanager
+def secure_cluster(root):
+    """Under Kerberos, with two name nodes and no S3. Its `hdfs` is the first one's own address.
+
+    That one is active until the file `fail over` appears in `root`. It is then killed.
+    """
+    env = {**os.environ, **_variables(root), **kerberos.variables(root, SUPERUSER)}
+    *ports, unused = s3.free_ports(3)
+    first, second = ([f"-Ddfs.ha.namenode.id={name}"] for name in kerberos.NAME_NODES)
+    with contextlib.ExitStack() as held:
+        held.enter_context(kerberos.realm(root, USER, SUPERUSER))
+        settings = kerberos.settings(root, SUPERUSER, ports)
+        _, manager = _configure(root, f"http://{HOST}:{unused}", settings)
+        _run(root, env, _NAME_NODE, *first, "-format", "-nonInteractive")
+        shutil.copytree(root / "names-first", root / "names-second")
+        mains = [(_NAME_NODE, *first), (_NAME_NODE, *second), (_DATA_NODE,)]
+        mains += [(_RESOURCE_MANAGER,), (_NODE_MANAGER,)]
+        daemons = [held.enter_context(_daemon(root, main, env, *more)) for main, *more in mains]
+        for port in (*ports, manager):
+            _wait_for_port(root, port, daemons)
+        _run(root, env, _HA_ADMIN, "-transitionToActive", "first")
+        _make_folders(root, env)
+        ended = threading.Event()
+        held.callback(ended.set)
+
+        def fail_over():
+            while not (root / "fail over").exists():
+                if ended.wait(0.2):
+                    return
+            daemons[0].kill()
+            (root / "killed").touch()  # and for some seconds no name node is active
+            _run(root, env, _HA_ADMIN, "-transitionToActive", "--forceactive", "second")
+
+        threading.Thread(target=fail_over, daemon=True).start()
+        variables = {**_variables(root), **kerberos.variables(root, USER)}
+        yield Cluster(root, f"hdfs://localhost:{ports[0]}", "", variables)

@@ -9,6 +9,7 @@ import pytest
 
 import sparktf
 from tests.serving.tables import as_number, plain
+from tests.stacks import STACK
 
 DAYS = ["date'2024-01-01'", "date'2024-01-02'", "date'2024-01-03'"]
 COLUMNS = {
@@ -58,7 +59,7 @@ def check(df, may_refuse=None):
     return True
 
 
-def check_scores(df):
+def check_scores(df, tells_places=True):
     model = keras.Sequential(
         [keras.Input([2], name="x"), keras.layers.Dense(1, None, False, "ones")]
     )
@@ -67,7 +68,7 @@ def check_scores(df):
         scored = sparktf.score(df, model, keep=keep).select("id", "prediction")
         assert sorted(map(tuple, scored.collect())) == want
         read = scored._jdf.queryExecution().executedPlan().toString()
-        assert "x:array" not in read, read
+        assert ("x:array" not in read) == bool(keep or tells_places or STACK == "emr7"), read
 
 
 class Table:
@@ -81,9 +82,9 @@ class Table:
         return self.spark.sql(text)
 
     def _new(self):
-        self.rows += 9
+        self.rows += 18
         values = ", ".join(f"{value} {name}" for name, value in self.columns.items())
-        return f"select {values} from range({self.rows - 9}, {self.rows}, 1, 1)"
+        return f"select {values} from range({self.rows - 18}, {self.rows}, 1, 1)"
 
     def _version(self):
         if self.form == "delta":
@@ -108,9 +109,8 @@ class Table:
         own = {"delta": "'delta.enableDeletionVectors' = true"}
         setting = own.get(self.form, "'write.delete.mode' = 'merge-on-read'")
         self.sql(f"alter table {self.name} set tblproperties ({setting})")
-        self.sql(f"insert into {self.name} select * from {self.name}")
-        self.sql(f"insert overwrite {self.name} select /*+ coalesce(1) */ * from {self.name}")
-        self.delete_rows()
+        self.append()
+        self.sql(f"delete from {self.name} where x[0] = {self.rows - 1}")
         self.reasons.append("deleted rows")
 
     def _map_columns(self):
@@ -146,19 +146,20 @@ class Table:
             edit()
             self.versions.append((self._version(), list(self.reasons)))
             self.query()
+            self.query()
 
 
 def play(spark, form, name, seed):
     table = Table(spark, form, name, seed)
-    safe = [table.append, table.add_column, table.append]
-    safe += [] if form == "parquet" else [table.delete_rows]
+    safe = [table.append, table.add_column]
+    safe.append(table.append if form == "parquet" else table.delete_rows)
     table.play(table.draw.sample(safe, len(safe)))
     assert check(spark.table(name))
-    check_scores(spark.table(name).where(f"day > {DAYS[0]}"))
-    if form != "parquet":
-        unsafe = [table.mark_rows_deleted, table.rename, table.replace_column]
-        table.play([unsafe[seed % 3], table.append])
-        with pytest.raises(sparktf.DataError, match="|".join(table.reasons)):
+    check_scores(spark.table(name).where(f"day > {DAYS[0]}"), form == "parquet")
+    unsafe = [(table.rename, table.replace_column)[seed % 2], table.mark_rows_deleted]
+    for edit in () if form == "parquet" else unsafe:
+        table.play([edit])
+        with pytest.raises(sparktf.DataError, match=table.reasons[-1]):
             sparktf.make_spark_converter(spark.table(name), copy=False)
 
 

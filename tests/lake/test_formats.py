@@ -41,13 +41,10 @@ SETTINGS = {
     "spark.ui.enabled": "false",
     "spark.log.level": "ERROR",
 }
-# A seed also picks the edit after which a table is refused: deleted rows, or renamed columns.
-FRESH = 3 * seeds.FIRST
-CASES = {"delta deletes": ("delta", FRESH), "delta vacuum": ("delta", None)}
-if STACK == "latest":
-    CASES["delta renames"] = "delta", FRESH + 1
-else:
-    CASES |= {f"iceberg {n}": ("iceberg", FRESH + n) for n in range(3)}
+# A seed's parity picks whether a column is renamed, or dropped and added again.
+CASES = {"delta": ("delta", seeds.FIRST), "delta vacuum": ("delta", None)}
+if STACK == "emr7":
+    CASES |= {f"iceberg {n}": ("iceberg", seeds.FIRST + n) for n in range(2)}
 
 
 def main(folder):

@@ -1,12 +1,15 @@
 """Against a real S3 server, SeaweedFS, on loopback."""
 
+import itertools
 import shutil
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import sparktf
 from sparktf._platform import paths, storage
+from sparktf.io._parquet._source import to_parquet_bytes
 from tests import s3, sessions
 from tests.runner import resumable
 from tests.serving.test_files import check_storage, doubling
@@ -86,6 +89,13 @@ def test_throttling_resets_and_stalls_are_waited_out(spark, env, proxy):
     with sessions.configured(spark, through(proxy)):
         storage.write_bytes(url := paths.to_url("s3://lake/patient"), b"whole")
         assert storage.read_bytes(url) == b"whole" and not any(faults.values())
+        storage.write_bytes("s3://lake/tiny", to_parquet_bytes(pa.table({"id": [1, 2]})))
+        proxy.busy += b" " * 999  # longer than any read
+        answers = itertools.cycle([None, 503, None, None, None, 503, None])
+        proxy.fault = lambda method, path: next(answers) if method == "GET" else None
+        rows = sparktf.make_spark_converter("s3://lake/tiny")
+        for _ in range(3):
+            assert next(iter(rows.dataset(2, features="id"))).numpy().tolist() == [1, 2]
 
 
 def test_a_longer_outage_restarts_the_run(spark, env, proxy, tmp_path):

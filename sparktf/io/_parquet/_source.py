@@ -9,7 +9,7 @@ import pickle
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -263,6 +263,21 @@ class ParquetSource:
         self, piece: Piece, columns: Sequence[str], rows: int, most_bytes: int | None = None
     ) -> Iterator[pa.Table]:
         """With `most_bytes`, fewer rows at a time where they would decode to more than that."""
+        tables: Iterator[pa.Table] | None = None
+
+        def next_table() -> pa.Table | None:
+            nonlocal tables
+            own, tables = tables or self._read(piece, columns, rows, most_bytes), None
+            table, tables = next(own, None), own  # after an error, the next call begins anew
+            return table
+
+        while piece.start < piece.stop and (table := storage.retrying(self.url, next_table)):
+            piece = replace(piece, start=piece.start + len(table))
+            yield table
+
+    def _read(
+        self, piece: Piece, columns: Sequence[str], rows: int, most_bytes: int | None
+    ) -> Iterator[pa.Table]:
         file, group = self._locate(piece)
         url = storage.join(self.url, file.name)
         try:

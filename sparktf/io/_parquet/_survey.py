@@ -199,7 +199,8 @@ def _survey_files(
     url: str, rules: ReadRules, reads_values: bool, choose: Choose | None, files: Sequence[File]
 ) -> Findings:
     with ThreadPoolExecutor(4 if storage.is_local(url) else 16) as pool:
-        parts = pool.map(functools.partial(_survey_file, url, rules, reads_values, choose), files)
+        look = functools.partial(_survey_file, url, rules, reads_values, choose)
+        parts = pool.map(lambda file: storage.retrying(url, lambda: look(file)), files)
         return functools.reduce(Findings.add, parts, Findings(rules.ignore_case))
 
 

@@ -11,7 +11,6 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from pyspark.errors import AnalysisException
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import types as T
 
@@ -116,12 +115,12 @@ class FileRows:
         return spark.range(0, tasks, 1, tasks).mapInArrow(work, T.StructType(result))
 
     def by_place(
-        self, df: DataFrame, names: Sequence[str], compute: Predict, kind: T.DataType
-    ) -> Column | None:
-        """A UDF of `df` that is told each row's file and index, and reads `names` there itself.
+        self, places: Sequence[Column], names: Sequence[str], compute: Predict, kind: T.DataType
+    ) -> Column:
+        """A UDF that is told each row's file and index, and reads `names` there itself.
 
         Spark's scan thus stays, and can still skip the files and columns that a later step does
-        not need. It is None for a table that does not tell those places.
+        not need.
         """
         settings = hadoop.refresh(self.sparkSession)
         reader = _PlaceReader(self._source, self._arrow_schema(names), settings)
@@ -129,12 +128,19 @@ class FileRows:
         def predict(files: pa.Array, indices: pa.Array) -> pa.Array:
             return pa.concat_arrays(list(map(compute, reader.rows_at(files, indices))))
 
-        try:
-            places = [df.metadataColumn("_metadata")[name] for name in ("file_path", "row_index")]
-            df.select(*places)
-        except AnalysisException:
-            return None
         return dataframes.arrow_udf()(predict, kind)(*places)
+
+
+def places_of(df: DataFrame) -> list[Column]:
+    """Each row's file and its index there. It is empty for a table that does not tell them."""
+    if not backend_of(df.sparkSession).has_own_jvm or df.isStreaming:
+        return []
+    metadata = df._jdf.queryExecution().analyzed().metadataOutput().mkString()
+    if not metadata.startswith("_metadata#"):
+        return []
+    column = df.metadataColumn("_metadata")
+    has_index = "row_index" in df.select(column).schema.simpleString()
+    return [column["file_path"], column["row_index"]] if has_index else []
 
 
 class _PlaceReader:
