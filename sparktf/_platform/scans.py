@@ -185,6 +185,8 @@ def _of_iceberg(df: DataFrame, scan: Any) -> Scan:
             parts.add((url, task.start()))
             files[url] = ScanFile(url, file.fileSizeInBytes())
             specs.setdefault(file.specId(), task)
+    chosen = set(map(str.lower, df.columns))  # a filter's columns are there too
+    fields = [one for one in fields if one["name"].lower() in chosen]
     if "initial-default" in json.dumps(fields):
         raise NotAScan("a column has a default value, which older files lack")
     paths = dict(_field_paths(fields, ()))

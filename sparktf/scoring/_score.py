@@ -29,7 +29,7 @@ from sparktf.io._schema._features import (
     fills_of,
 )
 from sparktf.scoring._by_group import GroupModels
-from sparktf.scoring._driver._files import FileRows
+from sparktf.scoring._driver._files import FileRows, places_of
 from sparktf.scoring._driver._frames import sample_of, schema_of
 from sparktf.scoring._executor._bad_rows import Batch
 from sparktf.scoring._executor._predictor import Predictor

@@ -17,7 +17,8 @@ def _rows_of_table(op: tf.Operation) -> int | None:
     if op.type not in ("ResourceGather", "GatherV2") or op.get_attr("batch_dims"):
         return None
     if op.type == "ResourceGather":
-        return (spec := variable_spec(op.inputs[0])) and spec.shape[0]
+        handles = (outer for outer, inner in op.graph.captures if inner is op.inputs[0])
+        return next((spec.shape[0] for spec in map(variable_spec, handles) if spec), None)
     source = op.inputs[0].op
     while source.type in _COPIES:
         source = source.inputs[0].op
@@ -25,6 +26,7 @@ def _rows_of_table(op: tf.Operation) -> int | None:
     return op.inputs[0].shape[0] if is_table else None
 
 
+@tf.autograph.experimental.do_not_convert
 def check_lookups() -> None:
     """Add a check to each lookup that the function which is being traced has made so far.
 

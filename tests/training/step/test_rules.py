@@ -11,13 +11,13 @@ import tensorflow as tf
 from sparktf._training.step import _by_axes, _rewriter
 from sparktf._training.step.rules import _tables
 from tests.stacks import on_both
-from tests.training.step import rule_cases, shares
+from tests.training.step import gpu_cases, rule_cases, shares
 from tests.training.step.rule_cases import ANY_AXIS, ROW_WISE, WEIGHT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), on_both]
 SEEDS = range(int(os.environ.get("SPARKTF_RULE_SEEDS", "3")))
 CHOSEN = os.environ.get("SPARKTF_CASES", "").replace(",", " ").split()
-NAMES = CHOSEN or [*ROW_WISE, *ANY_AXIS]
+NAMES = CHOSEN or [*ROW_WISE, *ANY_AXIS, *gpu_cases.CASES]
 
 
 def case(name, seed):
@@ -62,9 +62,13 @@ def check_all(names):
     for rules in _rewriter.RULES.values():
         rules[:] = [functools.partial(recorded, rule) for rule in rules]
     for name in names:
-        for seed in SEEDS if name in ANY_AXIS else SEEDS[: len(SEEDS) * 2 // 3]:
+        seeds = SEEDS if name in ANY_AXIS else SEEDS[: len(SEEDS) * 2 // 3]
+        for seed in [None] if name in gpu_cases.CASES else seeds:
             try:
-                applied.update((kind, "axes") for kind in check(name, seed))
+                if seed is None:
+                    gpu_cases.CASES[name]()
+                else:
+                    applied.update((kind, "axes") for kind in check(name, seed))
             except Exception:
                 failures[name] = f"seed {seed}: {traceback.format_exc()[-2500:]}"
     return failures, (every | {(kind, "axes") for kind in _by_axes.RULES}) - applied

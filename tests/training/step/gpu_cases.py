@@ -1,6 +1,9 @@
 """What a step does beside a GPU, as far as a CPU can show it."""
 
-import keras
+import functools
+import importlib
+from unittest import mock
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -28,8 +31,7 @@ def backward(x, h, c, weights, lengths, y, last, first, dy, dlast, dfirst, scrat
     return inner * weights, states, states if c.ndim else c, (inner * x).sum((0, 1))
 
 
-@pytest.mark.parametrize("mode", ["lstm", "gru"])
-def test_cudnns_ops_stay_on_their_own_rows(mode, monkeypatch):
+def cudnns_ops_stay_on_their_own_rows(mode):
     copy, stand_ins = Function.copy, {"CudnnRNNV3": forward, "CudnnRNNBackpropV3": backward}
 
     def with_stand_ins(f, op, refs, *more):
@@ -56,40 +58,48 @@ def test_cudnns_ops_stay_on_their_own_rows(mode, monkeypatch):
             loss = tf.reduce_sum(y) + tf.reduce_sum(last)
         return [loss, *tape.gradient(loss, [x, weights])]
 
-    monkeypatch.setattr(Function, "copy", with_stand_ins)
     x, weights = np.random.RandomState(0).randn(5, 3, 2).astype("float32"), np.array([0.5, -1])
     y = np.tanh(x * weights)
     inner = (1 - y**2) * np.array([1, 1, 2])[:, None]
     want = y.sum() + y[:, -1].sum(), inner * weights, (inner * x).sum((0, 1))
     shared = shares.Shared(step, tf.TensorSpec([None, 3, 2]), 3)
     for counts in ([2, 2, 1], [4, 0, 1]):
-        for found, wanted in zip(shared(tf.constant(x), counts), want, strict=True):
+        with mock.patch.object(Function, "copy", with_stand_ins):
+            outputs = shared(tf.constant(x), counts)
+        for found, wanted in zip(outputs, want, strict=True):
             np.testing.assert_allclose(found, wanted, atol=1e-5)
     assert [work.is_split for work in shared.work() if "Cudnn" in work.call.op.type] == [True] * 2
 
 
-def test_an_id_beyond_its_table_fails_where_the_lookup_does_not():
-    import tf_keras
+def an_id_beyond_its_table_fails_where_the_lookup_does_not(flavour):
+    table = importlib.import_module(flavour).layers.Embedding(4, 2)
+    table(tf.constant([0]))
 
-    tables = [flavour.layers.Embedding(4, 2) for flavour in (keras, tf_keras)]
-    for table in tables:
-        table(tf.constant([0]))
+    def step(ids):
+        total = tf.reduce_sum(table(ids))
+        _range_checks.check_lookups()
+        return [total]
 
-        def step(ids, table=table):
-            total = tf.reduce_sum(table(ids))
-            _range_checks.check_lookups()
-            return [total]
+    traced = tf.function(step).get_concrete_function(tf.TensorSpec([None], tf.int32))
+    (lookup,) = (op for op in traced.graph.get_operations() if "Gather" in op.type)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"4 is not in \[0, 4\)"):
+        traced(tf.constant([4]))
+    with traced.graph.as_default():  # from here on it never fails, as on a GPU
+        lookup._update_input(1, tf.zeros([1], lookup.inputs[1].dtype))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="beyond a table of 4 rows"):
+        traced.from_func_graph(traced.graph, traced.function_type, {})(tf.constant([1, 4]))
+    shared = shares.Shared(step, tf.TensorSpec([None], tf.int32), 2)
+    shares.assert_equal(
+        shared(tf.constant([0, 3, 1]), [2, 1]), [tf.reduce_sum(table(tf.constant([0, 3, 1])))]
+    )
+    assert [w.is_split for w in shared.work() if w.call.op.type == "CheckNumerics"] == [True]
 
-        traced = tf.function(step).get_concrete_function(tf.TensorSpec([None], tf.int32))
-        (lookup,) = (op for op in traced.graph.get_operations() if "Gather" in op.type)
-        with pytest.raises(tf.errors.InvalidArgumentError, match=r"4 is not in \[0, 4\)"):
-            traced(tf.constant([4]))
-        with traced.graph.as_default():  # from here on it never fails, as on a GPU
-            lookup._update_input(1, tf.zeros([1], lookup.inputs[1].dtype))
-        with pytest.raises(tf.errors.InvalidArgumentError, match="beyond a table of 4 rows"):
-            traced.from_func_graph(traced.graph, traced.function_type, {})(tf.constant([1, 4]))
-        shared = shares.Shared(step, tf.TensorSpec([None], tf.int32), 2)
-        shares.assert_equal(
-            shared(tf.constant([0, 3, 1]), [2, 1]), [tf.reduce_sum(table(tf.constant([0, 3, 1])))]
-        )
-        assert [w.is_split for w in shared.work() if w.call.op.type == "CheckNumerics"] == [True]
+
+CASES = {
+    f"{check.__name__}-{value}": functools.partial(check, value)
+    for check, values in (
+        (cudnns_ops_stay_on_their_own_rows, ("lstm", "gru")),
+        (an_id_beyond_its_table_fails_where_the_lookup_does_not, ("keras", "tf_keras")),
+    )
+    for value in values
+}
