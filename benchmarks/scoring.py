@@ -15,6 +15,14 @@ import sparktf
 from benchmarks.measuring import drain, in_turns, record, report, session
 from sparktf._platform.dataframes import as_rows
 
+PIXELS = ["transform(sequence(1, 784), i -> float(pmod(hash(id, i), 256) / 255)) x"]
+
+
+def mlp(width):
+    return keras.Sequential(
+        [keras.Input([width]), keras.layers.Dense(128, "relu"), keras.layers.Dense(10)]
+    )
+
 
 def no_model(columns):
     """What the JVM and Arrow cost."""
@@ -38,11 +46,11 @@ def peer(path, columns):
 def run(spark, folder, name, columns, width, rows):
     url, path = f"{folder}/{width}", f"{folder}/{width}.keras"
     spark.range(0, rows, 1, 2).selectExpr("id", *columns).write.parquet(url)
-    df = spark.read.parquet(url)
+    df = spark.read.parquet(url).where(
+        "id >= 0"
+    )  # no plain scan, which `score` would read in place
     inputs = df.columns[1:]
-    model = keras.Sequential(
-        [keras.Input([width]), keras.layers.Dense(128, "relu"), keras.layers.Dense(10)]
-    )
+    model = mlp(width)
     model.save(path)
     peers = df.withColumn("p", peer(path, inputs))
     # Each of ours is compared with the peer that gives the same columns.
@@ -66,9 +74,8 @@ def run(spark, folder, name, columns, width, rows):
 
 
 if __name__ == "__main__":
-    pixels = ["transform(sequence(1, 784), i -> float(pmod(hash(id, i), 256) / 255)) x"]
     with tempfile.TemporaryDirectory() as scratch:
-        run(session(), scratch, "784 floats", pixels, 784, 240_000)
+        run(session(), scratch, "784 floats", PIXELS, 784, 240_000)
         run(
             session(),
             scratch,
