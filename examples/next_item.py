@@ -10,6 +10,7 @@ settings of ALS are searched again, on the validation rows.
 import itertools
 import os
 import sys
+import tempfile
 
 from pyspark.ml.recommendation import ALS
 from pyspark.sql import SparkSession, Window
@@ -36,7 +37,8 @@ def popularity(seen, truth):
 
 def als(seen, truth, settings):
     method = ALS(implicitPrefs=True, userCol="user", itemCol="film", **settings)
-    model = method.setSeed(0).setNumBlocks(2).fit(seen.withColumn("rating", F.lit(1.0)))
+    method.setSeed(0).setNumBlocks(2).setCheckpointInterval(5)
+    model = method.fit(seen.withColumn("rating", F.lit(1.0)))
     users, films = model.userFactors.toDF("user", "embedding"), model.itemFactors
     return recall(users, films.toDF("film", "embedding"), seen, truth)
 
@@ -81,10 +83,11 @@ def gru4rec(ratings, held_out):
     return recall(users, films.decode(numbered.where("n > 0"), "n", "film"), seen, truth)
 
 
-def read(folder):
+def read(folder, scratch):
     builder = SparkSession.builder.master("local[2]").config("spark.sql.shuffle.partitions", 2)
     spark = builder.getOrCreate()
     spark.sparkContext.setLogLevel("ERROR")
+    spark.sparkContext.setCheckpointDir(scratch)  # without one, ALS overflows the JVM's stack
     ratings = spark.read.csv(
         f"{folder}/ratings.csv", "user int, film int, stars float, time long", header=True
     )
@@ -92,8 +95,8 @@ def read(folder):
     return ratings.withColumn("age", age).cache()
 
 
-def main(folder, tune):
-    ratings, settings = read(folder), BEST_ALS
+def main(folder, tune, scratch):
+    ratings, settings = read(folder, scratch), BEST_ALS
     if tune:
         settings = tuned_als(ratings.where("age > 2"), ratings.where("age = 2"))
     seen, test = ratings.where("age > 1"), ratings.where("age = 1")
@@ -105,4 +108,5 @@ def main(folder, tune):
 if __name__ == "__main__":
     if len(sys.argv) < 2 or sys.argv[2:] not in ([], ["tune"]):
         sys.exit(__doc__)
-    main(os.path.abspath(sys.argv[1]), bool(sys.argv[2:]))
+    with tempfile.TemporaryDirectory() as scratch:
+        main(os.path.abspath(sys.argv[1]), bool(sys.argv[2:]), scratch)

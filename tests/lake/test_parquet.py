@@ -51,7 +51,7 @@ def test_paths_and_what_is_refused(spark, folder, tmp_path):
         with pytest.raises(sparktf.DataError, match=f"{why}.*\nLeave out copy=False"):
             sparktf.make_spark_converter(refused, copy=False)
     with pytest.raises(sparktf.DataError, match="is cached"):
-        sparktf.make_spark_converter(df.cache(), copy=False)
+        sparktf.make_spark_converter(df.cache().select("*"), copy=False)
     df.unpersist()
 
 

@@ -11,7 +11,6 @@ import tensorflow as tf
 import tf_keras
 
 from sparktf._models import _pickling
-from sparktf._models._pickling import from_bytes, to_bytes
 
 pytestmark = pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras", "tf_keras"])
 X = np.random.RandomState(0).rand(6, 4).astype("float32")
@@ -220,7 +219,6 @@ def test_a_graphs_subclass_loads_in_a_process_that_has_made_none(k):
     np.testing.assert_allclose(pickle.loads(data)(X), want, atol=1e-6)
 
 
-def test_a_tf_keras_model_that_multiplies_tensors():
-    given = tf_keras.Input([2])
-    again = from_bytes(to_bytes(tf_keras.Model(given, given * 3)))
-    assert again(np.ones((1, 2))).numpy().tolist() == [[3, 3]]
+def test_a_model_that_multiplies_tensors(k):
+    given = k.Input([2])
+    assert copy(k.Model(given, given * 3))(np.ones((1, 2))).numpy().tolist() == [[3, 3]]
