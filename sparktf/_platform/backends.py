@@ -170,7 +170,7 @@ class Classic(Backend):
         return str(self._context.master).startswith("local")
 
     def startup_setting(self, key: str) -> str | None:
-        return self._context.getConf().get(key)
+        return self._context._conf.get(key)  # getConf() copies every setting, one call each
 
     def driver_gpus(self, resource: str) -> list[str] | None:
         found = self._context.resources.get(resource)
