@@ -25,7 +25,7 @@ OF_OTHERS = re.compile(
     r"plan|collect_as_arrow|active_spark_context|ensure_initialized|set|setDefault|resetUid|"
     r"defaultParamMap|"
     r"copyValues|paramMap|dummy|conn_info|root_directory|getOrCreate|setTaskContext|"
-    r"is_running_on_worker|value|accumulatorRegistry|SUCCESS|common_metadata|view)"
+    r"is_running_on_worker|value|accumulatorRegistry|SUCCESS|(common_)?metadata|view|conf)"
 )
 
 

@@ -83,6 +83,7 @@ class Features:
     preprocess: Callable[..., Any] | None = None
 
     __module__ = "sparktf.io"  # as pickles name it
+    _last_read = None  # the FeatureSpecs of its last use, from which `export` takes types
 
     def __post_init__(self) -> None:
         column_names(self.columns)
@@ -98,7 +99,6 @@ class Features:
             pad={name: one if isinstance(one, Pad) else Pad(one) for name, one in pad.items()},
             ragged=column_names(self.ragged),
             sparse=column_names(self.sparse),
-            _last_read=None,  # the FeatureSpecs of its last use, from which `export` takes types
         )
         for name in set(column_names(self.sparse)) & {*pad, *column_names(self.ragged)}:
             raise ValueError(f"Column {name!r} cannot be both sparse and ragged or padded.")

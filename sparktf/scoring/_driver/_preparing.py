@@ -55,7 +55,7 @@ def prepare(
     model = _tracing.opened(model, **loading)
     trained_on = model.trained_on if isinstance(model, Servable) else noted_on(model)
     fn, plain = features.preprocess, replace(features, preprocess=None)
-    shaping = Shaping(plain, fn is not None, trained_on, vars(given)["_last_read"])
+    shaping = Shaping(plain, fn is not None, trained_on, given._last_read)
     if fn is None:
         return Binding(_tracing.to_servable(model, _model_specs(df, shaping)), None, shaping)
     if df is None:

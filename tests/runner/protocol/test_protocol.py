@@ -32,7 +32,7 @@ def test_the_cause_comes_before_what_it_sets_off(failures):
 @given(st.sampled_from(FailureKind), st.integers(0, 3), st.integers(0, 3), st.booleans())
 def test_only_a_loss_is_tried_again_and_only_so_often(kind, restarts, most, may_shrink):
     want = Decision.GIVE_UP
-    if kind.value in ("killed", "stall", "lost", "peer") and restarts < most:
+    if kind.value in ("killed", "stall", "lost", "peer", "storage") and restarts < most:
         want = Decision.RESTART
     elif kind.value == "slots" and may_shrink:
         want = Decision.SHRINK
