@@ -92,15 +92,17 @@ def test_scalars_vectors_nulls_and_fill(spark):
     close(values(scored, "filled"), want)
 
 
+@pytest.mark.parametrize("in_place", [True, False])
 @pytest.mark.parametrize("ansi", ["true", "false"])
-def test_arrays_straight_from_files_keep_their_rows_order_and_pruning(spark, ansi, tmp_path):
+def test_arrays_from_files_keep_their_rows_order_and_pruning(spark, ansi, in_place, tmp_path):
     model, data = mlp(keras), [(0, None, None), *((i + 1, [], x) for i, x in enumerate(X.tolist()))]
     df = spark.createDataFrame(data, "id int, `a.b` array<int>, x array<float>")
     df.withColumn("day", F.lit(1)).write.partitionBy("day").parquet(str(tmp_path / "rows"))
     before = spark.conf.get("spark.sql.ansi.enabled")
     spark.conf.set("spark.sql.ansi.enabled", ansi)
+    reader = spark.read if in_place else spark.read.option("datetimeRebaseMode", "corrected")
     try:
-        scored = sparktf.score(spark.read.parquet(str(tmp_path / "rows")), model).where("day = 1")
+        scored = sparktf.score(reader.parquet(str(tmp_path / "rows")), model).where("day = 1")
         first, *others = scored.collect()
     finally:
         spark.conf.set("spark.sql.ansi.enabled", before)
@@ -109,7 +111,11 @@ def test_arrays_straight_from_files_keep_their_rows_order_and_pruning(spark, ans
     plan = scored._jdf.queryExecution().executedPlan().toString()
     # Without Arrow UDFs, Spark cannot move a filter ahead of the model.
     assert ("PartitionFilters: [isnotnull(day" in plan) == hasattr(F, "arrow_udf")
-    assert "ColumnarToRow" in plan.splitlines()[-2]
+    if in_place and not hasattr(F, "arrow_udf"):
+        assert "FileScan" not in plan
+    else:
+        assert "ColumnarToRow" in plan.splitlines()[-2]
+    assert ("row_index" in plan) == (in_place and hasattr(F, "arrow_udf"))
 
 
 @both
