@@ -30,6 +30,7 @@ _RESOURCE_MANAGER = "org.apache.hadoop.yarn.server.resourcemanager.ResourceManag
 _NODE_MANAGER = "org.apache.hadoop.yarn.server.nodemanager.NodeManager"
 _HA_ADMIN = "org.apache.hadoop.hdfs.tools.DFSHAAdmin"
 _SHELL = "org.apache.hadoop.fs.FsShell"
+_LOCAL = "org.apache.hadoop.fs.local"
 _QUICK_START = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 _LOGGING = """
 rootLogger.level = warn
@@ -74,6 +75,7 @@ def _configure(root, s3_endpoint, secure=None):
     core = {
         "fs.defaultFS": f"hdfs://{HOST}:{names}",
         "hadoop.tmp.dir": root / "data",
+        "fs.AbstractFileSystem.file.impl": f"{_LOCAL}.${{env.LOCAL_FS:-LocalFs}}",
         "fs.s3a.endpoint": s3_endpoint,
         "fs.s3a.endpoint.region": "us-east-1",
         "fs.s3a.path.style.access": "true",
@@ -132,19 +134,20 @@ def _configure(root, s3_endpoint, secure=None):
     }
     (conf / "spark-defaults.conf").write_text("".join(f"{k} {v}\n" for k, v in spark.items()))
     (conf / "log4j2.properties").write_text(_LOGGING)
+    source = Path(__file__).with_name("QuickLocalFs.java")
+    _run(root, None, "com.sun.tools.javac.Main", "-proc:none", "-d", root / "classes", source)
     return names, manager
 
 
 def _java(root, main, *arguments):
-    path = [root / "conf", *jars.fetch("servers"), jars.SPARK_JARS / "*"]
+    path = [root / "conf", root / "classes", *jars.fetch("servers"), jars.SPARK_JARS / "*"]
     options = [*_QUICK_START.split(), "-Xmx1g", "--add-opens=java.base/java.lang=ALL-UNNAMED"]
-    # Without its native library, Hadoop starts chmod for each file of an archive that it unpacks.
-    options.append("-Djdk.lang.Process.launchMechanism=VFORK")
     return ["java", *options, "-cp", os.pathsep.join(map(str, path)), main, *arguments]
 
 
 @contextlib.contextmanager
 def _daemon(root, main, env, *arguments):
+    env = {**env, "LOCAL_FS": "QuickLocalFs"} if main == _NODE_MANAGER else env
     with open(root / f"{main.rpartition('.')[2]}.log", "a") as log:
         process = psutil.Popen(
             _java(root, main, *arguments), env=env, stdout=log, stderr=log, cwd=root
