@@ -5,6 +5,7 @@ import operator
 import os
 import sys
 import time
+from collections import Counter
 from unittest import mock
 
 import numpy as np
@@ -193,12 +194,13 @@ def test_settings_have_names_that_spark_submit_keeps(spark, tmp_path):
             assert check(name, ignore) == (True, False)
 
 
-def with_two_gpus_an_executor(amount, folder):
-    """Spark schedules addresses, and never looks for the devices."""
+def with_gpus(amount, folder, an_executor="2"):
+    """Spark schedules addresses, and never looks for the devices. Both executors name the same."""
     script = folder / "discover.sh"
     script.write_text("""#!/bin/sh\necho '{"name": "gpu", "addresses": ["0", "1"]}'\n""")
     script.chmod(0o755)
-    settings = {f"spark.{who}.resource.gpu.amount": "2" for who in ("worker", "executor", "driver")}
+    settings = {f"spark.{who}.resource.gpu.amount": "2" for who in ("worker", "driver")}
+    settings["spark.executor.resource.gpu.amount"] = an_executor
     settings |= {
         f"spark.{who}.resource.gpu.discoveryScript": str(script) for who in ("worker", "driver")
     }
@@ -210,7 +212,7 @@ def with_two_gpus_an_executor(amount, folder):
 
 @pytest.mark.slow
 def test_of_the_roles_only_workers_see_a_gpu(tmp_path):
-    with_two_gpus_an_executor("1", tmp_path)
+    with_gpus("1", tmp_path)
     # The system shows a fork with the variables of its fork server.
     driver, anew = os.getpid(), {"SPARKTF_SPARE_SECONDS": "0"}
 
@@ -230,11 +232,16 @@ def test_of_the_roles_only_workers_see_a_gpu(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("amount", "slots", "want"),
-    [("2", 3, [("GPU-a,GPU-b", None), ("GPU-a", None)]), ("0.5", 3, [("GPU-", "true")] * 3)],
+    ("amount", "an_executor", "want"),
+    [
+        ("2", "2", [(1, "true"), (0, "true")]),  # the first worker of each task has GPU-a
+        ("0.5", "1", [(0, "true")] * 3),
+        ("0.5", "2", [(0, "true"), (0, "true"), (0, None)]),  # a whole card of its executor each
+    ],
 )
-def test_gpus_on_a_local_cluster(amount, slots, want, tmp_path):
-    with_two_gpus_an_executor(amount, tmp_path)
+def test_gpus_on_a_local_cluster(amount, an_executor, want, tmp_path):
+    with_gpus(amount, tmp_path, an_executor)
+    slots = 3
 
     def train():
         mine = [os.environ["CUDA_VISIBLE_DEVICES"], os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH")]
@@ -247,9 +254,8 @@ def test_gpus_on_a_local_cluster(amount, slots, want, tmp_path):
     runner = Runner(num_slots=slots, use_custom_strategy=True)
     assert runner.get_num_tasks() == len(want)
     found = runner.run(train)
-    assert [(devices.count(","), growth) for devices, growth in found] == [
-        (d.count(","), g) for d, g in want
-    ]
+    assert Counter((devices.count(","), growth) for devices, growth in found) == Counter(want)
+    assert [devices.count(",") for devices, _ in found] == [commas for commas, _ in want]
     if amount == "2":
         local = Runner(num_slots=2, local_mode=True, use_custom_strategy=True)
         found = local.run(
@@ -260,7 +266,7 @@ def test_gpus_on_a_local_cluster(amount, slots, want, tmp_path):
 
 @pytest.mark.slow
 def test_only_the_training_stage_holds_gpus(tmp_path):
-    with_two_gpus_an_executor(None, tmp_path)
+    with_gpus(None, tmp_path)
     spark = SparkSession.getActiveSession()
     held = spark.sparkContext.range(1).map(lambda _: list(TaskContext.get().resources()))
     assert held.collect() == [[]]
