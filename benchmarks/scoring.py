@@ -13,7 +13,6 @@ from pyspark.sql.types import ArrayType, FloatType
 
 import sparktf
 from benchmarks.measuring import drain, in_turns, record, report, session
-from sparktf._platform.dataframes import as_rows
 
 PIXELS = ["transform(sequence(1, 784), i -> float(pmod(hash(id, i), 256) / 255)) x"]
 
@@ -58,7 +57,7 @@ def run(spark, folder, name, columns, width, rows):
         "peer": peers,
         "DataFrame": sparktf.score(df, model, inputs=inputs),
         "predict_udf": df.withColumn("p", sparktf.predict_udf(model)(*inputs)),
-        "UDF with no model": as_rows(df, inputs[0]).withColumn("p", no_model(inputs)),
+        "UDF with no model": df.withColumn("p", no_model(inputs)),
         "peer, ids": peers.select("id", "p"),
         "DataFrame, ids": sparktf.score(df, model, inputs=inputs, keep="id"),
         "files, ids": sparktf.score(url, model, inputs=inputs, keep="id"),
