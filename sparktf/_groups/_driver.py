@@ -22,7 +22,7 @@ from sparktf._platform import dataframes, folders, jobs, keys, quiet
 from sparktf._platform.backends import backend_of
 from sparktf.errors import DataError, TrainingError
 from sparktf.io._reading._spill import SpillSource
-from sparktf.io._schema._columns import columns_of, folding, ignores_case
+from sparktf.io._schema._names import columns_of, folding, ignores_case
 from sparktf.runner._driver._preparation import Payload, Plan, Preparation, check_call
 from sparktf.runner._protocol._job import Topology, Work
 

@@ -20,7 +20,8 @@ from sparktf.io._parquet._in_place import source_of
 from sparktf.io._parquet._source import ParquetSource
 from sparktf.io._parquet._survey import survey
 from sparktf.io._reading._rows import Rows
-from sparktf.io._schema._columns import Leaf, ignores_case, nulls_message, require_supported
+from sparktf.io._schema._columns import Leaf, nulls_message, require_supported
+from sparktf.io._schema._names import ignores_case
 
 if TYPE_CHECKING:
     import tensorflow as tf

@@ -22,7 +22,7 @@ from sparktf.io._parquet._source import ParquetSource
 from sparktf.io._reading._reader import CHUNK_BYTES, WINDOW_BYTES, BlockReader
 from sparktf.io._reading._rows import Rows, nest, own_shard
 from sparktf.io._reading._sharding import EqualBatches, is_mostly_zeros, whole_row_size
-from sparktf.io._schema._columns import find_columns
+from sparktf.io._schema._names import find_columns
 
 _UNDERSTOOD = {"cur_shard", "shard_count", "shard_seed", "seed", "schema_fields", "fill"}
 _UNDERSTOOD |= {"shuffle_row_groups", "shuffle_rows", "shuffle_row_drop_partitions"}

@@ -8,8 +8,8 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 
 from sparktf._platform import arrow
-from sparktf.io._schema._columns import columns_of
 from sparktf.io._schema._features import Features, Pad, column_names
+from sparktf.io._schema._names import columns_of
 from sparktf.scoring._serving._binding import Binding, Shaping
 from sparktf.scoring._serving._servable import Servable, member_of, with_members
 

@@ -16,8 +16,8 @@ from pyspark.sql import DataFrame
 from sparktf._checks import whole_number
 from sparktf._platform import dataframes
 from sparktf.errors import DataError, SparkTFError
-from sparktf.io._schema._columns import columns_of, find_columns, ignores_case
 from sparktf.io._schema._features import Features, column_names, features_of, respelled
+from sparktf.io._schema._names import columns_of, find_columns, ignores_case
 from sparktf.ml import _stages
 from sparktf.ml._model import KerasModel, describe_loss
 from sparktf.ml._stages import INVALID, TASKS, EstimatorParams, with_accessors

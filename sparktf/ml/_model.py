@@ -18,8 +18,8 @@ from pyspark.sql import types as T
 
 from sparktf._platform import dataframes
 from sparktf.errors import DataError
-from sparktf.io._schema._columns import columns_of, has_column
 from sparktf.io._schema._features import Features, column_names
+from sparktf.io._schema._names import columns_of, has_column
 from sparktf.ml import _bindings, _stages
 from sparktf.ml._stages import INVALID, TASKS, ModelParams, with_accessors
 from sparktf.scoring import score

@@ -13,7 +13,7 @@ from pyspark.sql import types as T
 from sparktf._checks import whole_number
 from sparktf._platform import dataframes, folders, keys, sessions
 from sparktf.errors import DataError
-from sparktf.io._schema._columns import columns_of
+from sparktf.io._schema._names import columns_of
 from sparktf.recommend._stored import COLUMNS, INTEGERS
 
 

@@ -20,7 +20,7 @@ from sparktf._platform import (
     shipping,
 )
 from sparktf.errors import DataError
-from sparktf.io._schema._columns import columns_of, has_column
+from sparktf.io._schema._names import columns_of, has_column
 from sparktf.recommend._counting import id_type, ids_as, is_array
 
 

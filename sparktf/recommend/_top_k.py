@@ -18,7 +18,7 @@ from sparktf._checks import whole_number
 from sparktf._platform import dataframes, jobs, keys, messages, shipping
 from sparktf._platform.backends import backend_of
 from sparktf.errors import ClusterError, DataError
-from sparktf.io._schema._columns import columns_of, folding, has_column, ignores_case
+from sparktf.io._schema._names import columns_of, folding, has_column, ignores_case
 from sparktf.recommend import _search
 
 _ID_TYPES = T.IntegralType, T.StringType, T.BinaryType

@@ -11,7 +11,7 @@ from pyspark.sql import functions as F
 from sparktf._checks import whole_number
 from sparktf._platform import dataframes, keys
 from sparktf.errors import DataError
-from sparktf.io._schema._columns import columns_of, has_column
+from sparktf.io._schema._names import columns_of, has_column
 from sparktf.io._schema._profile import LINEAGE_KEY
 
 

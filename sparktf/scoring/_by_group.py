@@ -13,7 +13,7 @@ from pyspark.sql import types as T
 
 from sparktf._platform import arrow, dataframes, jobs, keys, shipping
 from sparktf.errors import DataError
-from sparktf.io._schema._columns import columns_of
+from sparktf.io._schema._names import columns_of
 from sparktf.scoring._executor._predictor import Predictor, load_group_model
 from sparktf.scoring._serving._servable import Servable
 

@@ -18,8 +18,9 @@ from pyspark.sql.pandas.types import from_arrow_type
 
 from sparktf._platform import arrow, dataframes, quiet, sessions
 from sparktf.errors import DataError
-from sparktf.io._schema._columns import folding, is_row
+from sparktf.io._schema._columns import is_row
 from sparktf.io._schema._features import Features, Pad, Selection, features_of, is_numeric
+from sparktf.io._schema._names import folding
 from sparktf.scoring._executor._bad_rows import Batch
 from sparktf.scoring._executor._predictor import Predictor
 from sparktf.scoring._serving._feeding import (

@@ -19,7 +19,7 @@ from pyspark.sql.pandas.types import from_arrow_type
 from sparktf._platform import dataframes, keys, quiet, storage
 from sparktf.errors import DataError
 from sparktf.io import SparkDatasetConverter
-from sparktf.io._schema._columns import find_columns, folding, ignores_case, require_fill
+from sparktf.io._schema._columns import require_fill
 from sparktf.io._schema._features import (
     Features,
     Pad,
@@ -28,6 +28,7 @@ from sparktf.io._schema._features import (
     features_of,
     fills_of,
 )
+from sparktf.io._schema._names import find_columns, folding, ignores_case
 from sparktf.scoring._by_group import GroupModels
 from sparktf.scoring._driver._files import FileRows, places_of
 from sparktf.scoring._driver._frames import sample_of, schema_of

@@ -16,7 +16,7 @@ from sparktf._platform.scans import NotAScan, Scan, ScanFile
 from sparktf.io._parquet._source import File, ParquetSource, reading
 from sparktf.io._parquet._spark_types import arrow_type_in_spark, int96_columns
 from sparktf.io._parquet._survey import ReadRules, survey_files
-from sparktf.io._schema._columns import folding
+from sparktf.io._schema._names import folding
 from sparktf.io._schema._profile import ValueFacts
 
 _FIELD_ID = b"PARQUET:field_id"

@@ -22,7 +22,7 @@ from sparktf.io._listing import Listing, list_own_files, list_table
 from sparktf.io._parquet import _source
 from sparktf.io._parquet._source import File, ParquetSource
 from sparktf.io._parquet._spark_types import SPARKS_SCHEMA, common_type
-from sparktf.io._schema._columns import find_columns
+from sparktf.io._schema._names import find_columns
 from sparktf.io._schema._profile import (
     FLOAT32_LIMIT,
     ITEM,

@@ -27,7 +27,6 @@ from sparktf.io._reading._sharding import (
 from sparktf.io._reading._spill import SpillSource
 from sparktf.io._schema._columns import (
     Leaf,
-    find_columns,
     flatten_leaf,
     is_row,
     plan_columns,
@@ -44,6 +43,7 @@ from sparktf.io._schema._features import (
     fills_of,
     respelled,
 )
+from sparktf.io._schema._names import find_columns
 from sparktf.io._schema._profile import ITEM, ValueFacts
 
 if TYPE_CHECKING:

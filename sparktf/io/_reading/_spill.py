@@ -14,7 +14,8 @@ from pyspark.sql import DataFrame
 from sparktf._platform import arrow, dataframes
 from sparktf.errors import DataError
 from sparktf.io._reading._sharding import Piece
-from sparktf.io._schema._columns import ignores_case, require_supported
+from sparktf.io._schema._columns import require_supported
+from sparktf.io._schema._names import ignores_case
 from sparktf.io._schema._profile import Profile, lineages, merge_facts, observe_values
 
 

@@ -5,12 +5,10 @@ A column becomes one `Leaf` for each tensor in it: one for a number or an array,
 
 from __future__ import annotations
 
-import collections
 import dataclasses
-import difflib
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,9 +17,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyspark.sql import types as T
 
-from sparktf._platform import arrow, sessions
+from sparktf._platform import arrow
 from sparktf.errors import DataError
 from sparktf.io._schema._features import Pad, lengths_of
+from sparktf.io._schema._names import folding
 from sparktf.io._schema._profile import (
     ITEM,
     STORED,
@@ -33,7 +32,6 @@ from sparktf.io._schema._profile import (
     observe_values,
 )
 
-_MOST_SHOWN = 30
 STRING = "string"
 _SPARK_SCALARS = (
     T.BooleanType,
@@ -46,47 +44,6 @@ _SPARK_SCALARS = (
     T.TimestampType,
     T.TimestampNTZType,
 )
-
-
-def folding(ignore_case: bool) -> Callable[[str], str]:
-    """Two names are the same if this makes them equal."""
-    return str.lower if ignore_case else str
-
-
-def find_columns(wanted: Iterable[str], present: Sequence[str], ignore_case: bool) -> list[str]:
-    """Each wanted column, as `present` spells it."""
-    fold, spellings = folding(ignore_case), collections.defaultdict(list)
-    for name in present:
-        spellings[fold(name)].append(name)
-    found = []
-    for name in wanted:
-        if not isinstance(name, str):
-            raise TypeError(f"A column is given by its name, not as {name!r}.")
-        if not (same := spellings[fold(name)]):
-            close = difflib.get_close_matches(name, present, 1)
-            hint = f" Did you mean {close[0]!r}?" if close else ""
-            shown = ", ".join(map(repr, present[:_MOST_SHOWN]))
-            more = ", ..." if len(present) > _MOST_SHOWN else ""
-            raise DataError(f"There is no column {name!r}.{hint} The columns are {shown}{more}.")
-        if len(same) > 1:
-            raise DataError(f"Two columns are named {name!r}. Rename or drop one.")
-        found += same
-    return found
-
-
-def ignores_case(df: Any) -> bool:
-    """For a DataFrame, or anything else that has a `sparkSession`."""
-    return sessions.ignores_case(df.sparkSession)
-
-
-def columns_of(df: Any, wanted: Iterable[str]) -> list[str]:
-    """Each wanted column, as the DataFrame spells it."""
-    return find_columns(wanted, df.columns, ignores_case(df))
-
-
-def has_column(df: Any, name: str) -> bool:
-    fold = folding(ignores_case(df))
-    return fold(name) in map(fold, df.columns)
 
 
 @dataclass(frozen=True)

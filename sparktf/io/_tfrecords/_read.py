@@ -32,7 +32,7 @@ from sparktf._platform import (
 )
 from sparktf.errors import DataError
 from sparktf.io._listing import list_table
-from sparktf.io._schema._columns import folding
+from sparktf.io._schema._names import folding
 from sparktf.io._tfrecords import _encoding
 
 _BATCH_BYTES = 4 << 20

@@ -30,7 +30,8 @@ from sparktf._platform import (
 )
 from sparktf.errors import DataError
 from sparktf.io._listing import require_finished
-from sparktf.io._schema._columns import columns_of, ignores_case, require_supported
+from sparktf.io._schema._columns import require_supported
+from sparktf.io._schema._names import columns_of, ignores_case
 from sparktf.io._tfrecords import _encoding
 
 _MODES = ("error", "errorifexists", "append", "overwrite", "ignore")

@@ -23,7 +23,7 @@ from sparktf.io._parquet._source import ParquetSource
 from sparktf.io._parquet._spark_types import spark_schema
 from sparktf.io._parquet._survey import survey
 from sparktf.io._reading._sharding import Piece
-from sparktf.io._schema._columns import find_columns
+from sparktf.io._schema._names import find_columns
 
 _TASK_BYTES = 128 << 20  # of files, as in Spark's own scan
 _FEWEST_TASK_ROWS = 256

@@ -9,7 +9,8 @@ from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 
 from sparktf._platform import arrow, dataframes, jobs, shipping
-from sparktf.io._schema._columns import ignores_case, require_supported
+from sparktf.io._schema._columns import require_supported
+from sparktf.io._schema._names import ignores_case
 from sparktf.scoring._driver._files import FileRows
 
 _SAMPLE_ROWS = 32

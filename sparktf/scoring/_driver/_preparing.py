@@ -18,15 +18,10 @@ from sparktf._platform import arrow, devices
 from sparktf._training.step._graph import Traced
 from sparktf._training.step._ids import IdFacts, IdFlow, joined
 from sparktf.errors import DataError
-from sparktf.io._schema._columns import (
-    STRING,
-    columns_of,
-    find_columns,
-    ignores_case,
-    require_supported,
-)
+from sparktf.io._schema._columns import STRING, require_supported
 from sparktf.io._schema._feature_specs import FeatureSpecs, TensorSpec, noted_on
 from sparktf.io._schema._features import Features, Selection, column_names, respelled
+from sparktf.io._schema._names import columns_of, find_columns, ignores_case
 from sparktf.scoring._driver import _preprocess, _tracing, _undeclared, _without_table
 from sparktf.scoring._driver._files import FileRows
 from sparktf.scoring._driver._frames import sample_of, schema_of

@@ -15,8 +15,9 @@ from tensorflow.core.protobuf import saved_model_pb2
 from sparktf._platform import devices, quiet
 from sparktf._training.workers._batches import rows_of
 from sparktf.errors import DataError
-from sparktf.io._schema._columns import Leaf, find_columns, require_fill
+from sparktf.io._schema._columns import Leaf, require_fill
 from sparktf.io._schema._features import fills_of, lengths_of
+from sparktf.io._schema._names import find_columns
 from sparktf.io._schema._tensors import padded
 from sparktf.scoring._driver._examples import Examples, require
 from sparktf.scoring._serving._binding import Binding

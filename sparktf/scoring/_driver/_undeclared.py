@@ -12,8 +12,9 @@ import tensorflow as tf
 from sparktf._platform import arrow
 from sparktf.errors import DataError
 from sparktf.io._reading._rows import nest
-from sparktf.io._schema._columns import Leaf, columns_of, plan_leaves, with_padding
+from sparktf.io._schema._columns import Leaf, plan_leaves, with_padding
 from sparktf.io._schema._features import Selection, column_names, lengths_of
+from sparktf.io._schema._names import columns_of
 from sparktf.io._schema._profile import Profile, merge_facts, observe_values
 from sparktf.scoring._serving._binding import Shaping
 

@@ -18,15 +18,14 @@ from sparktf.errors import DataError
 from sparktf.io._schema._columns import (
     STRING,
     Leaf,
-    find_columns,
     flatten_leaf,
-    folding,
     plan_leaves,
     require_room,
     sparse_leaves,
     with_padding,
 )
 from sparktf.io._schema._features import Pad, Selection, column_names, lengths_of
+from sparktf.io._schema._names import find_columns, folding
 from sparktf.scoring._serving._servable import ModelInput, Servable
 
 _Argument = TypeVar("_Argument")
