@@ -101,6 +101,12 @@ class StoredArray:
 Array = StoredArray | np.ndarray
 
 
+def section(arrays: Mapping[str, Array], name: str) -> list[Array]:
+    """The arrays `name/0`, `name/1` and so on."""
+    count = sum(key.startswith(f"{name}/") for key in arrays)
+    return [arrays[f"{name}/{at}"] for at in range(count)]
+
+
 def rows_of(array: Array, is_wanted: Callable[[int, int], bool]) -> Iterator[RowRun]:
     return array.read(is_wanted) if isinstance(array, StoredArray) else iter([(0, array)])
 

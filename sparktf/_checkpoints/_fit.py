@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,17 +12,12 @@ import numpy as np
 import tensorflow as tf
 
 from sparktf import _context
-from sparktf._checkpoints import _callback_state, _description, _files, _variables, _writing
+from sparktf._checkpoints import _callback_state, _files, _variables, _writing
 from sparktf._checkpoints._callback_state import CallbackState
-from sparktf._checkpoints._description import (
-    RowFacts,
-    Training,
-    other_training,
-    outline,
-    require_same_outline,
-)
 from sparktf._checkpoints._files import Array
+from sparktf._checkpoints._model_spec import Difference, ModelSpec, require_same_parts
 from sparktf._checkpoints._numberings import ModelIds, saved_numberings
+from sparktf._checkpoints._settings import RowFacts, Training, other_training
 from sparktf._checkpoints._variables import HashTable, refresh, restore
 from sparktf._checkpoints._writing import Peers, Writer
 from sparktf._compat._flavour import KerasFlavour, Model
@@ -86,13 +81,13 @@ class Checkpoints:
     ) -> None:
         self._peers, self._ids = peers, ids
         self._writer = Writer(options.url, peers, options.scratch)
-        self._names: dict[str, Any] = {}
+        self._has_saved_ids = False
         self._url, self._every, self._run = options.url, options.every, options.run
         self._fit, self._call, self._training = options.fit, options.call, training
         self._rows: RowFacts | None = None  # those of the checkpoint that a restart resumes
         self._state = CallbackState(keras, model, callbacks)
         self._keras, self._model, self._steps, self._callbacks = keras, model, steps, callbacks
-        self._identity = [*outline(keras, model), f"optimizer {type(model.optimizer).__name__}"]
+        self._parts = ModelSpec.of(keras, model).parts  # as `fit` begins, when a resume looks
         self._loggers = [c for c in callbacks if isinstance(c, keras.api.callbacks.CSVLogger)]
         self._final: Mapping[str, Array] | None = None
 
@@ -117,12 +112,12 @@ class Checkpoints:
         facts, arrays = _files.read(self._url, entry)
         where, saved = f"{self._url}/{entry.name}", facts["progress"]
         progress = Progress(**{name: saved[name] for name in asdict(Progress())})
-        require_same_outline(facts["model"], self._identity, where, "Pass a new checkpoint_dir.")
+        require_same_parts(facts["model"], self._parts, where, "Pass a new checkpoint_dir.")
         is_restart, epochs = facts.get("call") == self._call, self._training.epochs
         self._training.require_same(facts, where, is_restart)
         self._require_same_ids(facts, where)
         if (begun := progress.epoch + bool(progress.step_in_epoch)) > epochs:
-            raise other_training(where, [("epochs", f"at least {begun}", epochs)])
+            raise other_training(where, [Difference("epochs", f"at least {begun}", epochs)])
         rows = self._training.rows_to_compare(facts, is_restart)
         self._rows = rows if is_restart else None
         if entry.point == _files.Point.BATCH and (
@@ -132,7 +127,7 @@ class Checkpoints:
             return None
         if progress.finished and not progress.stopped and progress.epoch < epochs:
             if has_later_fit:
-                raise other_training(where, [("epochs", progress.epoch, epochs)])
+                raise other_training(where, [Difference("epochs", progress.epoch, epochs)])
             return None  # go to its last epoch, from before callbacks and the optimizer wound it up
         self._peers.together(lambda: self._load_arrays(facts, arrays))
         self._load_place(facts)
@@ -158,7 +153,9 @@ class Checkpoints:
         for at, saved in enumerate(facts.get("weights", ())):
             if saved_numberings(saved) and self._ids().changed(weights[at], facts, at):
                 subject = f"the vocabulary of the layer {saved['layer']!r}"
-                raise other_training(where, [(subject, "numbered in one way", "renumbered")])
+                raise other_training(
+                    where, [Difference(subject, "numbered in one way", "renumbered")]
+                )
 
     def _step_variables(self) -> list[tf.Variable]:
         """Those that Keras does not count to the model, such as a GAN's optimizers'."""
@@ -190,9 +187,7 @@ class Checkpoints:
             table.load(_files.whole(arrays[f"tables/{at}"]))
         refresh(keras, model)
         for key, callback in self._stateful().items():
-            count = sum(name.startswith(f"best/{key}/") for name in arrays)
-            if count:
-                best = (arrays[f"best/{key}/{at}"] for at in range(count))
+            if best := _files.section(arrays, f"best/{key}"):
                 callback.best_weights = list(map(_files.whole, best))
 
     def _load_place(self, facts: Mapping[str, Any]) -> None:
@@ -206,14 +201,13 @@ class Checkpoints:
         self,
         variables: Sequence[tf.Variable],
         arrays: Mapping[str, Array],
-        group: str,
+        section: str,
         what: str,
     ) -> None:
-        count = sum(name.startswith(f"{group}/") for name in arrays)
-        saved = [f"{what} {arrays[f'{group}/{at}'].shape}" for at in range(count)]
+        saved = [f"{what} {array.shape}" for array in _files.section(arrays, section)]
         shapes = [f"{what} {tuple(v.shape)}" for v in variables]
-        require_same_outline(saved, shapes, self._url, "Pass a new checkpoint_dir.")
-        restore(variables, arrays, group)
+        require_same_parts(saved, shapes, self._url, "Pass a new checkpoint_dir.")
+        restore(variables, arrays, section)
 
     def _stateful(self) -> dict[str, Any]:
         chosen = [c for c in self._callbacks if hasattr(c, "best")]
@@ -225,15 +219,15 @@ class Checkpoints:
     @stopwatch.during(Work.CHECKPOINTS)
     def save(self, progress: Progress) -> None:
         keras, model = self._keras, self._model
-        groups = {
+        sections = {
             "metrics": keras.metric_state(model) if progress.step_in_epoch else [],
             "step": self._step_variables(),
             "weights": keras.weights(model),
             "other": keras.other_state(model),
         }
         variables = {
-            f"{group}/{at}": variable
-            for group, members in groups.items()
+            f"{section}/{at}": variable
+            for section, members in sections.items()
             for at, variable in enumerate(_variables.numeric_variables(members))
         }
         arrays = {
@@ -256,19 +250,17 @@ class Checkpoints:
 
     def _facts(self, progress: Progress) -> dict[str, Any]:
         keras, model = self._keras, self._model
-        if not self._names:
-            ids = self._ids()
+        ids = self._ids()
+        if not self._has_saved_ids:
             with self._writer.explained():
                 for table in ids.weights.values():
                     if table.lookup is not None:
                         table.lookup.save(self._url)
-            self._names["weights"] = _description.describe_weights(keras, model, ids)
-            self._names["numberings"] = sorted(one.fingerprint for one in ids.all)
+            self._has_saved_ids = True
         return {
             "run": self._run,
-            "model": self._identity,
-            **self._names,
-            "other": _description.describe_state(keras, model),
+            **replace(ModelSpec.of(keras, model, ids), parts=self._parts).to_manifest(),
+            "numberings": sorted(one.fingerprint for one in ids.all),
             "workers": self._steps.layout,
             "call": self._call,
             "progress": asdict(progress),

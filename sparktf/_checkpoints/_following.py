@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sparktf._checkpoints import _files, _variables
-from sparktf._checkpoints._description import outline, require_same_outline
+from sparktf._checkpoints._model_spec import ModelSpec, require_same_parts
 from sparktf._compat._flavour import Model, flavour_name, load_flavour
 
 
@@ -19,7 +19,7 @@ class Checkpoint:
     def __init__(self, facts: Mapping[str, Any], arrays: Mapping[str, _files.Array]) -> None:
         self.epoch: int = facts["progress"]["epoch"]
         self.step: int = facts["progress"]["step"]
-        self._model = facts["model"]
+        self._spec = ModelSpec.stored(facts, arrays)
         # Read now, since training removes old checkpoints.
         self._weights = {
             name: _files.whole(a) for name, a in arrays.items() if name.startswith("weights/")
@@ -28,12 +28,9 @@ class Checkpoint:
     def restore(self, model: Model) -> Model:
         """Set the weights of `model`, which must be built like the one in training; returns it."""
         keras = load_flavour(flavour_name(model) or "keras")
-        saved, found = (
-            [line for line in lines if line.startswith("weight ")]
-            for lines in (self._model, outline(keras, model))
-        )
+        saved, found = self._spec.shapes, ModelSpec.of(keras, model).shapes
         remedy = "Build the same model as in train_fn, with an Input or by calling it once."
-        require_same_outline(saved, found, f"The file of step {self.step}", remedy)
+        require_same_parts(saved, found, f"The file of step {self.step}", remedy)
         _variables.restore(keras.weights(model), self._weights, "weights")
         _variables.refresh(keras, model)
         return model

@@ -110,9 +110,9 @@ def load(variable: tf.Variable, array: Array, moved: NDArray[np.int64] | None = 
         write_rows(part, local[is_own], rows[is_own])
 
 
-def restore(variables: Sequence[tf.Variable], arrays: Mapping[str, Array], group: str) -> None:
+def restore(variables: Sequence[tf.Variable], arrays: Mapping[str, Array], section: str) -> None:
     for at, variable in enumerate(numeric_variables(variables)):
-        load(variable, arrays[f"{group}/{at}"])
+        load(variable, arrays[f"{section}/{at}"])
 
 
 def refresh(keras: KerasFlavour, model: Model) -> None:

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sparktf._checkpoints import _description, _files, _numberings, _variables
-from sparktf._checkpoints._description import outline
+from sparktf._checkpoints import _files, _numberings, _variables
 from sparktf._checkpoints._files import Array, Unreadable
+from sparktf._checkpoints._model_spec import ModelSpec, Weight
 from sparktf._checkpoints._numberings import Ids, ModelIds, WeightIds, saved_numberings
 from sparktf._checkpoints._writing import Peers
 from sparktf._compat._flavour import KerasFlavour, Model
@@ -25,27 +25,9 @@ _Facts = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class _Weight:
-    at: int
-    facts: _Facts
-    shape: tuple[int, ...]
-
-    @property
-    def is_table(self) -> bool:
-        return "table" in self.facts
-
-    @property
-    def form(self) -> tuple[int, ...]:
-        return self.shape[1:] if self.is_table else self.shape
-
-    def __str__(self) -> str:
-        return f"{self.facts['layer']}/{self.facts['name']}"
-
-
-@dataclass(frozen=True)
 class _Pair:
-    old: _Weight
-    new: _Weight
+    old: Weight
+    new: Weight
     moved: NDArray[np.int64] | None = None  # each old row's new place, unless it stays
 
 
@@ -107,15 +89,14 @@ class WarmStart:
         arrays: Mapping[str, Array],
     ) -> list[str]:
         variables = _variables.numeric_variables(keras.weights(model))
-        described = _description.describe_weights(keras, model, ids)
-        new = [_Weight(at, described[at], tuple(v.shape)) for at, v in enumerate(variables)]
-        count = sum(name.startswith("weights/") for name in arrays)
-        # Format 1 names no weights, so only a model of the same layers can use them.
-        saved = facts.get("weights") or _as_if_saved(described, facts, keras, model)
-        if len(saved) != count:
-            raise self._unrelated(f"it has {count} weights, and this model has {len(new)}")
-        old = [_Weight(at, saved[at], arrays[f"weights/{at}"].shape) for at in range(count)]
-        pairs, facts = self._matched(old, new), {**facts, "weights": saved}
+        saved, spec = ModelSpec.stored(facts, arrays), ModelSpec.of(keras, model, ids)
+        if not facts.get("weights") and saved.weights:
+            if (saved.layers, len(saved.weights)) != (spec.layers, len(spec.weights)):
+                counts = f"{len(saved.weights)} weights, and this model has {len(spec.weights)}"
+                raise self._unrelated(f"it has {counts}")
+            saved = saved.named_like(spec)
+        old, new = saved.weights, spec.weights
+        pairs, facts = self._matched(old, new), {**facts, **saved.to_manifest()}
         changed = {p.new.at: ids.changed(variables[p.new.at], facts, p.old.at) for p in pairs}
         pairs = [
             self._with_rows(pair, ids.of(variables[pair.new.at]), not changed[pair.new.at])
@@ -134,23 +115,22 @@ class WarmStart:
         _variables.refresh(keras, model)
         return _report(pairs, old, new)
 
-    def _matched(self, old: Sequence[_Weight], new: Sequence[_Weight]) -> list[_Pair]:
+    def _matched(self, old: Sequence[Weight], new: Sequence[Weight]) -> list[_Pair]:
         """By the layer's name where the user gave one, and else by kind and shape, in order."""
         names = [{w.facts["layer"] for w in side if w.facts["is_named"]} for side in (old, new)]
 
-        def grouped(weights: Sequence[_Weight]) -> dict[Hashable, list[_Weight]]:
-            groups: dict[Hashable, list[_Weight]] = collections.defaultdict(list)
+        def by_kind(weights: Sequence[Weight]) -> dict[Hashable, list[Weight]]:
+            found: dict[Hashable, list[Weight]] = {}
             for weight in weights:
                 facts = weight.facts
                 name = facts["layer"] if facts["is_named"] else None
-                groups[name, facts["kind"], facts["place"], weight.is_table, weight.form].append(
-                    weight
-                )
-            return dict(groups)
+                key = name, facts["kind"], facts["place"], weight.is_table, weight.form
+                found.setdefault(key, []).append(weight)
+            return found
 
         pairs: list[_Pair] = []
-        before = grouped(old)
-        for key, now in grouped(new).items():
+        before = by_kind(old)
+        for key, now in by_kind(new).items():
             if len(then := before.get(key, [])) == len(now):
                 pairs += map(_Pair, then, now)
             elif then and now[0].is_table:
@@ -160,7 +140,7 @@ class WarmStart:
                     "Give each Embedding a name of its own, the same in both runs."
                 )
 
-        def size(weights: Sequence[_Weight]) -> int:
+        def size(weights: Sequence[Weight]) -> int:
             return sum(math.prod(weight.shape) for weight in weights)
 
         matched = [pair.old for pair in pairs]
@@ -219,18 +199,16 @@ class WarmStart:
     def _load_state(
         self, keras: KerasFlavour, model: Model, facts: _Facts, arrays: Mapping[str, Array]
     ) -> str:
-        kind = type(model.optimizer).__name__
-        if facts["model"][-1] != f"optimizer {kind}":
-            return f"left fresh: the state of {kind}, since that run had the {facts['model'][-1]}"
+        saved, spec = ModelSpec.stored(facts, arrays), ModelSpec.of(keras, model)
+        if (kind := spec.optimizer) != saved.optimizer:
+            had = f"that run had the optimizer {saved.optimizer}"
+            return f"left fresh: the state of {kind}, since {had}"
         variables = _variables.numeric_variables(keras.other_state(model))
-        described, pairs = (
-            _description.describe_state(keras, model),
-            {p.new.at: p for p in self._pairs or ()},
-        )
-        count = sum(name.startswith("other/") for name in arrays)
-        old = _by_owner(facts.get("other") or (described if count == len(described) else []))
+        pairs = {pair.new.at: pair for pair in self._pairs or ()}
+        is_as_long = len(_files.section(arrays, "other")) == len(spec.state)
+        old = _by_owner(saved.state or (spec.state if is_as_long else []))
         loaded = 0
-        for key, places in _by_owner(described).items():
+        for key, places in _by_owner(spec.state).items():
             pair = pairs.get(key) if isinstance(key, int) else None
             is_setting = isinstance(key, str) and ("learning_rate" in key or "seed" in key)
             before = old.get(pair.old.at if pair else key, [])
@@ -246,21 +224,6 @@ class WarmStart:
         return f"loaded: {loaded} variables of the state of {kind}, for those weights"
 
 
-def _as_if_saved(
-    described: Sequence[_Facts], facts: _Facts, keras: KerasFlavour, model: Model
-) -> list[_Facts]:
-    layers = [
-        [x for x in lines if not x.startswith(("weight ", "optimizer "))]
-        for lines in (facts["model"], outline(keras, model))
-    ]
-    unknown = {"table": WeightIds().facts()}
-    return [
-        {**one, **unknown} if "table" in one else {**one, "numberings": []}
-        for one in described
-        if layers[0] == layers[1]
-    ]
-
-
 def _by_owner(described: Sequence[_Facts]) -> dict[int | str, list[int]]:
     found = collections.defaultdict(list)
     for at, facts in enumerate(described):
@@ -268,7 +231,7 @@ def _by_owner(described: Sequence[_Facts]) -> dict[int | str, list[int]]:
     return found
 
 
-def _report(pairs: Sequence[_Pair], old: Sequence[_Weight], new: Sequence[_Weight]) -> list[str]:
+def _report(pairs: Sequence[_Pair], old: Sequence[Weight], new: Sequence[Weight]) -> list[str]:
     same = [str(p.new) for p in pairs if p.moved is None and p.old.shape == p.new.shape]
     lines = [f"loaded: {', '.join(same) or 'nothing as it was'}"]
     for pair in pairs:

@@ -15,7 +15,7 @@ from sparktf._platform import dataframes, folders, manifests, paths, sessions, s
 from sparktf._platform.scans import NotAScan
 from sparktf.errors import DataError
 from sparktf.io import _petastorm
-from sparktf.io._parquet._cache import CODECS, default_group_bytes, write_cache
+from sparktf.io._parquet._cache import CODECS, default_row_group_bytes, write_cache
 from sparktf.io._parquet._in_place import source_of
 from sparktf.io._parquet._source import ParquetSource
 from sparktf.io._parquet._survey import survey
@@ -155,9 +155,9 @@ def make_spark_converter(
     codec = (compression_codec or "snappy").lower()
     if codec not in CODECS:
         raise ValueError(f"compression_codec must be one of {CODECS}, not {codec!r}.")
-    group_bytes = None
+    row_group_bytes = None
     if parquet_row_group_size_bytes is not None:
-        group_bytes = whole_number("parquet_row_group_size_bytes", parquet_row_group_size_bytes)
+        row_group_bytes = whole_number("parquet_row_group_size_bytes", parquet_row_group_size_bytes)
     if engine == "petastorm":
         _petastorm.require_petastorm()
     if isinstance(df, (str, os.PathLike)):
@@ -178,8 +178,8 @@ def make_spark_converter(
     if engine == "petastorm":
         df = _petastorm.with_petastorm_types(df, dtype)
     parent = folders.parent_folder(df.sparkSession, cache_dir)
-    group_bytes = group_bytes or default_group_bytes(len(df.columns))
-    cache, source = write_cache(df, parent, group_bytes, codec)
+    row_group_bytes = row_group_bytes or default_row_group_bytes(len(df.columns))
+    cache, source = write_cache(df, parent, row_group_bytes, codec)
     _warn_of_nulls(source)
     return SparkDatasetConverter(source, dtype, cache, engine)
 

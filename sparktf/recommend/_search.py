@@ -234,10 +234,10 @@ def route_queries(
     step = min(_MESSAGE_ROWS, max(256, count // len(routes) // 16))
     for batch in batches:
         for start in range(0, len(batch), step):
-            group = routes[next(turns) % len(routes)]
+            tasks = routes[next(turns) % len(routes)]
             for block, rows in _split(batch.slice(start, step), "block"):
                 yield from _messages_to(
-                    sender, group if block is None else [group[block]], True, rows
+                    sender, tasks if block is None else [tasks[block]], True, rows
                 )
 
 

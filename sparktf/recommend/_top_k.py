@@ -97,10 +97,10 @@ def top_k(
         pairs / (_PAIRS_A_TASK * (10 if approximate else 1)),
         backend_of(spark).parallelism(),
     )
-    groups = min(
+    copies = min(
         math.ceil(math.ceil(for_time / slots) * slots / blocks), math.ceil(asking.count / 256)
     )
-    routes = np.reshape(jobs.routing_keys(spark, groups * blocks), (groups, blocks))
+    routes = np.reshape(jobs.routing_keys(spark, copies * blocks), (copies, blocks))
     left = left if seen is None else left.join(seen, "id", "left")
     left, right = _with_blocks(left, right, blocks, block_rows)
     size = messages.part_bytes(spark)

@@ -208,8 +208,8 @@ def _check_shapes(
     columns: Sequence[pa.Array],
 ) -> None:
     for row in (~predictor.with_nulls(feeds, names, columns)).nonzero()[0]:
-        for feed, group in zip(feeds, leaves, strict=True):
-            predictor.components(feed, group, [column.slice(row, 1) for column in columns])
+        for feed, own in zip(feeds, leaves, strict=True):
+            predictor.components(feed, own, [column.slice(row, 1) for column in columns])
 
 
 def _output_columns(

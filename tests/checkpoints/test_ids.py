@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import sparktf
-from sparktf._checkpoints._description import describe_weights
+from sparktf._checkpoints._model_spec import ModelSpec
 from sparktf._checkpoints._variables import numeric_variables
 from sparktf._compat._flavour import load_flavour
 from sparktf._training.loop._table_ids import ids_of_model
@@ -110,7 +110,7 @@ def traced(flavour, case, ids):
 def test_just_the_weights_that_ids_index_change_with_them(flavour, case):
     keras, model, ids, indexed = traced(flavour, case, IDS)
     facts = {
-        "weights": describe_weights(keras, model, ids),
+        **ModelSpec.of(keras, model, ids).to_manifest(),
         "numberings": [one.fingerprint for one in ids.all],
     }
     for order, want in ((IDS, []), (IDS[::-1], indexed)):

@@ -15,9 +15,9 @@ from typing import Any, NoReturn, Protocol
 import tensorflow as tf
 
 from sparktf import _context
-from sparktf._checkpoints._description import describe_model
 from sparktf._checkpoints._fit import CheckpointOptions, Resumable
 from sparktf._checkpoints._numberings import ModelIds
+from sparktf._checkpoints._settings import model_settings
 from sparktf._checkpoints._warm_start import WarmStart
 from sparktf._checkpoints._writing import Peers
 from sparktf._compat._flavour import BatchSource, KerasFlavour, Logs, Model, Specs, Tensors
@@ -219,7 +219,7 @@ class Call:
         """Change the arguments with which Keras's method is about to be called."""
         self.described = []
         if self.workers.count > 1 or self.options.checkpoints is not None:
-            self.described = describe_model(self.keras, self.model)
+            self.described = model_settings(self.keras, self.model)
             require_same(self.workers, [(fact.subject, fact.value) for fact in self.described])
         self.callbacks = Callbacks(self.keras, self.workers, given["callbacks"])
         self._counts_steps = bool(self.callbacks.of_kind(self.keras.api.callbacks.TensorBoard))

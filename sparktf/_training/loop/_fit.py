@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from sparktf._checkpoints._description import learning_rates
 from sparktf._checkpoints._fit import Checkpoints, Progress
+from sparktf._checkpoints._settings import learning_rates
 from sparktf._compat._flavour import BatchSource, Logs, Tensors
 from sparktf._timing import Work, stopwatch
 from sparktf._training.loop import _inputs, _recording

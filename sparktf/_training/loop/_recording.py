@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from sparktf._checkpoints._description import Fact, Facts, RowFacts, Training, describe_callbacks
+from sparktf._checkpoints._model_spec import Facts
+from sparktf._checkpoints._settings import Fact, RowFacts, Training, callback_settings
 from sparktf._checkpoints._variables import besides, read_rows, read_variable
 from sparktf._checkpoints._warm_start import WarmStart
 from sparktf._compat._flavour import BatchSource, Examples, KerasFlavour, Model, Tensors
@@ -84,7 +85,7 @@ def record(
         start_digest(origin.epochs)
     proof, doubts = _proof(steps, inputs)
     callbacks = tf.nest.flatten(getattr(given["callbacks"], "callbacks", given["callbacks"]) or [])
-    proof |= {fact.key: (fact.subject, fact.value) for fact in describe_callbacks(keras, callbacks)}
+    proof |= {fact.key: (fact.subject, fact.value) for fact in callback_settings(keras, callbacks)}
     proof |= _scheduled_rates(keras, model, callbacks, given["epochs"])
     for name in (
         "shuffle",

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from sparktf import _context
-from sparktf._checkpoints._description import describe_weights
+from sparktf._checkpoints._model_spec import ModelSpec
 from sparktf._checkpoints._numberings import UNKNOWN, Encoded, Ids, ModelIds, Numbering, WeightIds
 from sparktf._checkpoints._variables import HashTable, handles_of, numeric_variables
 from sparktf._compat._flavour import KerasFlavour, Model
@@ -49,7 +49,7 @@ def require_ids_in_range(
             if use.argument in columns and any(use.table is h for h in handles_of(weight)):
                 (leaf, facts), rows = columns[use.argument or 0], weight.shape[0]
                 if facts.highest is not None and facts.highest >= rows:
-                    name = describe_weights(keras, model, ModelIds())[at]["layer"]
+                    name = ModelSpec.of(keras, model).weights[at].facts["layer"]
                     raise DataError(
                         f"Column {leaf.path[0]!r} holds the id {facts.highest}, which "
                         + beyond_table(name, rows)

@@ -188,9 +188,9 @@ class WorkersRows:
         """A lost worker ends the run."""
 
     def read(self, piece: Piece, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
-        worker, at, _ = self._blocks[piece.group]
+        worker, at, _ = self._blocks[piece.row_group]
         yield arrow.deserialize(
-            self._registry.ask(worker, self.name, replace(piece, group=at), columns)
+            self._registry.ask(worker, self.name, replace(piece, row_group=at), columns)
         )
 
 
@@ -213,7 +213,7 @@ def cut(
     for piece in pieces:
         start, stop = max(first - at, 0), min(last - at, piece.stop - piece.start)
         if stop > start:
-            chosen.append(Piece(piece.group, piece.start + start, piece.start + stop))
+            chosen.append(Piece(piece.row_group, piece.start + start, piece.start + stop))
         at += piece.stop - piece.start
     return chosen, mine
 

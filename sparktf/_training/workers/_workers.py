@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import zlib
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.python.eager import context
 
+from sparktf._checkpoints._model_spec import by_position, differences
 from sparktf._comm._communicator import Communicator
 from sparktf._compat._checking import check_library
 from sparktf._compat._patches import Feature
@@ -109,12 +109,11 @@ def require_same(workers: Workers, facts: Sequence[tuple[str, str]]) -> None:
         return
     rank = next(rank for rank, found in enumerate(sums) if found != sums[0])
     everyone = from_each(workers, facts, "a comparison of the models")
-    pairs = itertools.zip_longest(everyone[0], everyone[rank], fillvalue=("the rest", "nothing"))
-    (what, first), (other, second) = next(pair for pair in pairs if pair[0][1] != pair[1][1])
+    what, first, second, other = differences(*map(by_position, (everyone[0], everyone[rank])))[0]
     raise differ(what, first, f"{other} is {second}" if other != what else second, rank)
 
 
-def differ(what: str, first: str, second: str, rank: int) -> SparkTFError:
+def differ(what: str, first: object, second: object, rank: int) -> SparkTFError:
     return SparkTFError(
         f"The workers' steps differ: {what} is {first} on rank 0, and {second} on rank {rank}.\n"
         + SAME_MODEL_REMEDY

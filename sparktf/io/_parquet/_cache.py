@@ -26,7 +26,7 @@ _TIME_SETTINGS = {
 }
 
 
-def default_group_bytes(columns: int) -> int:
+def default_row_group_bytes(columns: int) -> int:
     return min(widened(_ROW_GROUP_BYTES, columns), 128 << 20)
 
 
@@ -44,7 +44,7 @@ def _with_exact_times(df: DataFrame) -> DataFrame:
 
 
 def write_cache(
-    df: DataFrame, parent: str, group_bytes: int, codec: str
+    df: DataFrame, parent: str, row_group_bytes: int, codec: str
 ) -> tuple[str, ParquetSource]:
     spark = df.sparkSession
     backend = backend_of(spark)
@@ -56,7 +56,7 @@ def write_cache(
             # The probe may miss an executor, which would then keep its rows to itself.
             counted = Observation()
             df = df.observe(counted, F.count(F.lit(1)).alias("rows"))
-        writer = df.write.option("parquet.block.size", group_bytes)
+        writer = df.write.option("parquet.block.size", row_group_bytes)
         # In small row groups, most dictionaries of scalars are built only to be thrown away.
         writer = writer.option("parquet.enable.dictionary", "array" in df.schema.simpleString())
         writer.option("compression", codec).parquet(f"{url}/data")

@@ -46,19 +46,19 @@ class VerifiedFile(pq.ParquetFile):
         return zlib.crc32(self._handle.read_at(size, self._handle.size() - size))
 
     def batches(
-        self, rows: int, columns: Sequence[str], group: int | None = None
+        self, rows: int, columns: Sequence[str], row_group: int | None = None
     ) -> Iterator[pa.RecordBatch]:
-        groups = range(self.num_row_groups) if group is None else [group]
+        row_groups = range(self.num_row_groups) if row_group is None else [row_group]
         if not _ARROW_VERIFIES:
-            self._verify(groups, set(columns))
-        return iter(self.iter_batches(rows, groups, list(columns), use_threads=False))
+            self._verify(row_groups, set(columns))
+        return iter(self.iter_batches(rows, row_groups, list(columns), use_threads=False))
 
-    def rows_within(self, size: int, columns: Iterable[str], group: int) -> int:
+    def rows_within(self, size: int, columns: Iterable[str], row_group: int) -> int:
         """How many of a row group's rows decode to at most `size` bytes, on average.
 
         The size in the file says little, since a run or a dictionary stands for many values.
         """
-        rows, wanted, total = self.metadata.row_group(group), set(columns), 1
+        rows, wanted, total = self.metadata.row_group(row_group), set(columns), 1
         for leaf, path in enumerate(self.reader.column_paths):
             if path[0] not in wanted:
                 continue
@@ -66,22 +66,22 @@ class VerifiedFile(pq.ParquetFile):
             if chunk.physical_type == "BYTE_ARRAY":
                 total += chunk.total_uncompressed_size
                 if "DELTA_BYTE_ARRAY" in chunk.encodings:  # a value may repeat most of the last
-                    first = next(self.reader.iter_batches(_FIRST_ROWS, [group], [leaf], False))
+                    first = next(self.reader.iter_batches(_FIRST_ROWS, [row_group], [leaf], False))
                     total += first.nbytes * rows.num_rows // len(first)
                 elif chunk.total_uncompressed_size * chunk.num_values > size:
-                    width += int(self.dictionary_lengths(group, leaf).max(initial=0))
+                    width += int(self.dictionary_lengths(row_group, leaf).max(initial=0))
             total += chunk.num_values * width
         return max(size * rows.num_rows // total, 1)
 
-    def dictionary_lengths(self, group: int, leaf: int) -> NDArray[np.int64]:
+    def dictionary_lengths(self, row_group: int, leaf: int) -> NDArray[np.int64]:
         """Those of the strings in a column chunk's dictionary. Each may stand for many values."""
-        chunk = self.metadata.row_group(group).column(leaf)
+        chunk = self.metadata.row_group(row_group).column(leaf)
         if chunk.physical_type != "BYTE_ARRAY" or not chunk.has_dictionary_page:
             return np.zeros(0, np.int64)
         coded = pq.ParquetFile(
             self._handle, metadata=self.metadata, read_dictionary=[leaf], buffer_size=1 << 18
         )
-        for batch in coded.reader.iter_batches(_FIRST_ROWS, [group], [leaf], use_threads=False):
+        for batch in coded.reader.iter_batches(_FIRST_ROWS, [row_group], [leaf], use_threads=False):
             array = batch.column(0)
             while pa.types.is_nested(array.type):
                 array = array.field(0) if pa.types.is_struct(array.type) else array.values
@@ -91,11 +91,11 @@ class VerifiedFile(pq.ParquetFile):
                 return np.asarray(pc.binary_length(array.dictionary), np.int64)
         return np.zeros(0, np.int64)
 
-    def _verify(self, groups: Sequence[int], columns: set[str]) -> None:
+    def _verify(self, row_groups: Sequence[int], columns: set[str]) -> None:
         paths = self.reader.column_paths
         leaves = [at for at, path in enumerate(paths) if path[0] in columns]
-        for group in map(self.metadata.row_group, groups):
-            for chunk in map(group.column, leaves):
+        for row_group in map(self.metadata.row_group, row_groups):
+            for chunk in map(row_group.column, leaves):
                 if chunk.num_values and not self._verify_pages(chunk):
                     return  # a writer gives checksums to all pages or to none
 
@@ -232,8 +232,8 @@ class ParquetSource:
         return plan_pieces(self._group_rows, index, workers, seed)
 
     def _locate(self, piece: Piece) -> tuple[File, int]:
-        at = int(np.searchsorted(self._first_group, piece.group, "right")) - 1
-        return self.files[at], piece.group - int(self._first_group[at])
+        at = int(np.searchsorted(self._first_group, piece.row_group, "right")) - 1
+        return self.files[at], piece.row_group - int(self._first_group[at])
 
     def check(self, pieces: Sequence[Piece]) -> None:
         files = {file.name: file for file, _ in map(self._locate, pieces)}
@@ -278,20 +278,20 @@ class ParquetSource:
     def _read(
         self, piece: Piece, columns: Sequence[str], rows: int, most_bytes: int | None
     ) -> Iterator[pa.Table]:
-        file, group = self._locate(piece)
+        file, row_group = self._locate(piece)
         url = storage.join(self.url, file.name)
         try:
             with reading(url):
                 footer, spellings = self._footer(file, url)
-                if footer.row_group(group).total_byte_size > _STREAM_ABOVE_BYTES:
+                if footer.row_group(row_group).total_byte_size > _STREAM_ABOVE_BYTES:
                     opened = open_file(url, footer, pre_buffer=False, buffer_size=1 << 18)
                 else:
                     opened = open_file(url, footer, pre_buffer=not storage.is_local(url))
                 stored = {name: spellings.get(self._folded(name), name) for name in columns}
                 if most_bytes is not None:
-                    rows = min(rows, opened.rows_within(most_bytes, stored.values(), group))
+                    rows = min(rows, opened.rows_within(most_bytes, stored.values(), row_group))
                 at = 0
-                for batch in opened.batches(rows, list(stored.values()), group):
+                for batch in opened.batches(rows, list(stored.values()), row_group):
                     # Partition columns alone need nothing from the file but its number of rows.
                     start, stop = max(piece.start - at, 0), min(piece.stop - at, len(batch))
                     at += len(batch)
@@ -301,7 +301,7 @@ class ParquetSource:
                         )
                     if at >= piece.stop:
                         return
-                raise OSError(f"row group {group} ends after {at} of {piece.stop} rows")
+                raise OSError(f"row group {row_group} ends after {at} of {piece.stop} rows")
         except DataError as error:
             if not storage.is_passing(error):
                 self._check_file(file)

@@ -214,8 +214,8 @@ def _survey_file(
         _require_distinct(schema.names, url, rules.ignore_case)
         if choose is not None:
             schema = pa.schema(map(schema.field, choose(opened, url)))
-        groups = [footer.row_group(i) for i in range(footer.num_row_groups)]
-        rows = tuple(group.num_rows for group in groups)
+        row_groups = [footer.row_group(i) for i in range(footer.num_row_groups)]
+        rows = tuple(row_group.num_rows for row_group in row_groups)
         found = Findings(
             rules.ignore_case,
             [file._replace(group_rows=rows, footer_crc=opened.footer_crc())],
@@ -225,7 +225,7 @@ def _survey_file(
         flat = {leaf.name: i for i, leaf in enumerate(leaves) if leaf.path == leaf.name}
         undecided = []
         for name, kind in found.types.items():
-            seen = _from_statistics(groups, flat[name], kind) if name in flat else None
+            seen = _from_statistics(row_groups, flat[name], kind) if name in flat else None
             if seen is None:
                 undecided.append(name)
                 continue
@@ -235,7 +235,7 @@ def _survey_file(
                 seen = seen._replace(decoded=max(seen.size, repeated))
             found.profile[(name,)] = seen
         if reads_values and undecided and footer.num_rows:
-            filled = [at for at, group in enumerate(groups) if group.num_rows]
+            filled = [at for at, row_group in enumerate(row_groups) if row_group.num_rows]
             count = min(1 << 16, opened.rows_within(_BATCH_BYTES, undecided, filled[0]))
             for batch in opened.batches(count, undecided):
                 for name in undecided:
@@ -265,7 +265,7 @@ def _require_distinct(names: Sequence[str], url: str, ignore_case: bool) -> None
 
 
 def _from_statistics(
-    groups: Sequence[pq.RowGroupMetaData], index: int, kind: pa.DataType
+    row_groups: Sequence[pq.RowGroupMetaData], index: int, kind: pa.DataType
 ) -> ValueFacts | None:
     """A flat column's facts from the footer, or None where the values must be read."""
     if pa.types.is_timestamp(kind) and kind.unit == "ns":
@@ -274,8 +274,8 @@ def _from_statistics(
         return None
     highest: list[int] = []
     nulls, size, is_double = False, 0, pa.types.is_float64(kind)
-    for group in groups:
-        chunk = group.column(index)
+    for row_group in row_groups:
+        chunk = row_group.column(index)
         stats = chunk.statistics
         if stats is None or not stats.has_null_count:
             return None

@@ -129,10 +129,11 @@ class RecordLayout:
         }
         narrow = [at for at, field in fields.items() if field.itemsize < _ALONE_BYTES]
         narrow.sort(key=lambda at: -fields[at].alignment)  # NumPy copies aligned values faster
-        groups = [[at] for at, field in fields.items() if field.itemsize >= _ALONE_BYTES]
-        self._groups = [*groups, narrow] if narrow else list(groups)
+        alone = [[at] for at, field in fields.items() if field.itemsize >= _ALONE_BYTES]
+        self._members = [*alone, narrow] if narrow else alone  # of each kind of record
         self._types = [
-            np.dtype([(str(at), fields[at]) for at in group], align=True) for group in self._groups
+            np.dtype([(str(at), fields[at]) for at in members], align=True)
+            for members in self._members
         ]
         self._others = [at for at in range(len(leaves)) if at not in fields]
         #: Each kind of record as plain bytes, since NumPy would move fields one at a time.
@@ -140,13 +141,13 @@ class RecordLayout:
 
     def to_block(self, packed: pa.Table) -> Block:
         records = []
-        for group, kind in zip(self._groups, self._types, strict=True):
-            columns = [self._unpacked(packed.column(at), at)[0] for at in group]
-            if len(group) == 1:
+        for members, kind in zip(self._members, self._types, strict=True):
+            columns = [self._unpacked(packed.column(at), at)[0] for at in members]
+            if len(members) == 1:
                 data = np.ascontiguousarray(columns[0]).reshape(-1)
             else:
                 data = _allocated((len(packed),), kind)
-                for at, values in zip(group, columns, strict=True):
+                for at, values in zip(record, columns, strict=True):
                     data[str(at)] = values
             records.append(data.view(np.uint8).view(f"V{kind.itemsize}"))
         return Block(records, packed.select(self._others))
@@ -169,13 +170,13 @@ class RecordLayout:
         return [found[at] for at in range(len(self._leaves))]
 
     def _fields(self, columns: Iterator[pa.ChunkedArray]) -> Iterator[tuple[int, NDArray[Any]]]:
-        for group, kind in zip(self._groups, self._types, strict=True):
+        for members, kind in zip(self._members, self._types, strict=True):
             array = arrow.plain(next(columns))
             data = array.buffers()[1] or b""
             records = np.frombuffer(data, kind, len(array), array.offset * kind.itemsize)
-            for at in group:
+            for at in members:
                 values = records[str(at)]
-                if len(group) > 1:
+                if len(members) > 1:
                     values = _allocated(values.shape, values.dtype)
                     values[...] = records[str(at)]
                 yield at, values

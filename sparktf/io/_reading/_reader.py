@@ -162,8 +162,8 @@ class BlockReader:
         self.bundles = _packing.bundles(leaves)
         self._layout = RecordLayout([bundle.leaf for bundle in self.bundles])
         self._columns = list(dict.fromkeys(leaf.path[0] for leaf in leaves))
-        self._pieces = {piece.group: piece for piece in pieces}
-        self._locks = {piece.group: threading.Lock() for piece in pieces}
+        self._pieces = {piece.row_group: piece for piece in pieces}
+        self._locks = {piece.row_group: threading.Lock() for piece in pieces}
         self._decoded: set[int] = set()
         #: If set, each block's rows go through it as they are decoded, into `_digests`.
         self.digester: Callable[[pa.Table], Any] | None = None
@@ -182,7 +182,7 @@ class BlockReader:
         rows = piece.stop - piece.start
         count = -(-rows // self._block_rows)
         edges = [piece.start + rows * at // count for at in range(count + 1)]
-        return [Piece(piece.group, edges[at], edges[at + 1]) for at in range(count)]
+        return [Piece(piece.row_group, edges[at], edges[at + 1]) for at in range(count)]
 
     def _pack(self, table: pa.Table) -> pa.Table:
         columns = dict(zip(table.column_names, table.columns, strict=True))
@@ -228,30 +228,30 @@ class BlockReader:
     def _load(self, block: Piece, with_records: bool = True) -> Block:
         """Without `with_records`, it leaves out those that the local copy has."""
         wanted = None
-        with self._locks[block.group]:
-            if block.group not in self._decoded:
-                piece = self._pieces[block.group]
+        with self._locks[block.row_group]:
+            if block.row_group not in self._decoded:
+                piece = self._pieces[block.row_group]
                 blocks = self._cut(piece)
                 for other, data in zip(blocks, self._decode(piece, blocks), strict=True):
                     wanted = data if other == block else wanted
                     if not self._copy.put(other, data):
                         break
-                self._decoded.add(block.group)
+                self._decoded.add(block.row_group)
         if block not in self._copy:
             return wanted or next(self._decode(block, [block]))
         return Block(self._copy.records(block) if with_records else (), self._copy.others(block))
 
     def in_order(self, random: np.random.RandomState | None = None) -> Iterator[pa.Table]:
-        """The rows of each row group in order. `random` shuffles the groups."""
+        """The rows of each row group in order. `random` shuffles those."""
         blocks = self._blocks
         if random is not None:
             place = dict(zip(self._pieces, random.permutation(len(self._pieces)), strict=True))
-            blocks = sorted(blocks, key=lambda block: place[block.group])
+            blocks = sorted(blocks, key=lambda block: place[block.row_group])
         return map(self._layout.to_table, _read_ahead(self._load, blocks))
 
     def read_so_far(self, otherwise_bytes: int) -> Iterator[pa.Table]:
         """The row groups that have been decoded, or else so many bytes of the first."""
-        blocks = [block for block in self._blocks if block.group in self._decoded]
+        blocks = [block for block in self._blocks if block.row_group in self._decoded]
         first = self._blocks[: otherwise_bytes // (self._block_rows * self.row_bytes) + 1]
         return map(self._layout.to_table, _read_ahead(self._load, blocks or first))
 
@@ -264,7 +264,7 @@ class BlockReader:
         which must therefore never change.
         """
         total = sum(block.stop - block.start for block in self._blocks) * self._row.bytes
-        blocks, sent = sorted(self._blocks, key=lambda block: (block.group, block.start)), 0
+        blocks, sent = sorted(self._blocks, key=lambda block: (block.row_group, block.start)), 0
         for chosen in _assign_to_windows(len(blocks), -(-total // window_bytes), random):
             window: dict[Piece, Block] = {}
             size, own = 0, [blocks[at] for at in chosen]

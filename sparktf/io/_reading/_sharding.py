@@ -23,7 +23,7 @@ _WIDE_VECTOR = 4096  # entries
 class Piece:
     """Rows `start` to `stop` of one row group."""
 
-    group: int
+    row_group: int
     start: int
     stop: int
 

@@ -74,7 +74,7 @@ class SpillSource:
         """A file without a name cannot go missing."""
 
     def read(self, piece: Piece, columns: Sequence[str], rows: int) -> Iterator[pa.Table]:
-        block = self.blocks[piece.group]
+        block = self.blocks[piece.row_group]
         table = arrow.deserialize(os.pread(self.descriptor, block.size, block.offset))
         table = table.rename_columns(self.schema.names).select(list(columns))
         yield table.slice(piece.start, piece.stop - piece.start)

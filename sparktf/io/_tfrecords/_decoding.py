@@ -86,8 +86,8 @@ def _entries(maps: Any, message: str, field: str) -> Iterator[tuple[str, NDArray
     names, which = tf.unique(_single(keys))
     values, rows = _single(held), np.repeat(np.arange(len(sizes)), sizes)
     order = np.argsort(which.numpy(), kind="stable")
-    groups = np.split(order, np.cumsum(np.bincount(which.numpy()))[:-1])
-    for name, chosen in zip(names.numpy(), groups, strict=True):
+    by_name = np.split(order, np.cumsum(np.bincount(which.numpy()))[:-1])
+    for name, chosen in zip(names.numpy(), by_name, strict=True):
         yield name.decode(), rows[chosen], tf.gather(values, chosen)
 
 

@@ -27,7 +27,7 @@ from sparktf.io._schema._names import find_columns
 
 _TASK_BYTES = 128 << 20  # of files, as in Spark's own scan
 _FEWEST_TASK_ROWS = 256
-_TASKS_A_GROUP = 4  # each decodes a row group from its start
+_TASKS_A_ROW_GROUP = 4  # each decodes a row group from its start
 _BATCH_ROWS, _BATCH_BYTES = 10_000, 8 << 20  # once decoded
 
 #: From a batch of the columns that were read, the columns that go to Spark.
@@ -102,8 +102,8 @@ class FileRows:
         """A lazy DataFrame, in the order of the files' rows. `names` may repeat."""
         spark, source = self.sparkSession, self._source
         size = sum(file.size for file in source.files)
-        groups = sum(len(file.group_rows) for file in source.files)
-        most = min(source.rows // _FEWEST_TASK_ROWS, _TASKS_A_GROUP * groups)
+        row_groups = sum(len(file.group_rows) for file in source.files)
+        most = min(source.rows // _FEWEST_TASK_ROWS, _TASKS_A_ROW_GROUP * row_groups)
         tasks = max(min(backend_of(spark).parallelism(), most), math.ceil(size / _TASK_BYTES))
         read = functools.partial(
             _read, source, self._arrow_schema(names), tasks=tasks, rows=_BATCH_ROWS
@@ -153,7 +153,7 @@ class _PlaceReader:
         self._rest: Iterator[list[pa.Array]] | None = None
 
     @functools.cached_property
-    def _groups(self) -> dict[str, tuple[int, NDArray[np.int64]]]:
+    def _row_groups(self) -> dict[str, tuple[int, NDArray[np.int64]]]:
         """By a file's URL: the number of its first row group, and where its row groups start."""
         hadoop.adopt(self._settings)
         found, first = {}, 0
@@ -172,13 +172,13 @@ class _PlaceReader:
             yield from self._run(url, int(places[start]), int(places[stop - 1]) + 1)
 
     def _run(self, url: str, start: int, stop: int) -> Iterator[list[pa.Array]]:
-        if url not in self._groups:
+        if url not in self._row_groups:
             raise DataError(f"The table has gained {url} since score() was called. Call it again.")
-        first, edges = self._groups[url]
+        first, edges = self._row_groups[url]
         while start < stop:
             at = int(np.searchsorted(edges, start, "right")) - 1
-            row, (group, begin, end) = start - int(edges[at]), self._held
-            if self._rest is None or group != first + at or row < begin:
+            row, (row_group, begin, end) = start - int(edges[at]), self._held
+            if self._rest is None or row_group != first + at or row < begin:
                 piece = Piece(first + at, row, int(edges[at + 1] - edges[at]))
                 self._rest, end = _of_piece(self._source, self._schema, piece, _BATCH_ROWS), row
             while row >= end:

@@ -143,16 +143,16 @@ class Predictor:
         kept = np.flatnonzero(~skipped)
         if skipped.any():
             columns = [column.take(kept) for column in columns]
-        groups = self._equal_shapes(feeds, leaves, columns)
+        buckets = self._equal_shapes(feeds, leaves, columns)
         results: list[pa.Array] = []
-        for group in groups:
-            part = columns if len(groups) == 1 else [column.take(group) for column in columns]
+        for bucket in buckets:
+            part = columns if len(buckets) == 1 else [column.take(bucket) for column in columns]
             results += self._predict(feeds, leaves, part)
         result = pa.concat_arrays(results)
-        if len(groups) == 1 and not skipped.any():
+        if len(buckets) == 1 and not skipped.any():
             return result
         places = np.zeros(rows, np.int64)
-        places[kept[np.concatenate(groups)]] = np.arange(len(kept))
+        places[kept[np.concatenate(buckets)]] = np.arange(len(kept))
         return result.take(pa.array(places, mask=skipped))
 
     def with_nulls(

@@ -8,7 +8,7 @@ from sparktf.io._reading._sharding import even_shares, plan_batches, plan_pieces
 @given(st.lists(st.integers(0, 30), max_size=12), st.integers(1, 9), st.none() | st.integers(0, 99))
 def test_pieces_hold_every_row_once_in_even_shares(groups, workers, seed):
     plans = [plan_pieces(np.array(groups, np.int64), i, workers, seed) for i in range(workers)]
-    rows = [[(p.group, row) for p in plan for row in range(p.start, p.stop)] for plan in plans]
+    rows = [[(p.row_group, row) for p in plan for row in range(p.start, p.stop)] for plan in plans]
     assert sorted(row for share in rows for row in share) == [
         (group, row) for group, size in enumerate(groups) for row in range(size)
     ]

@@ -238,7 +238,7 @@ def test_parts_hold_every_row_once_in_whole_batches(sizes, batch, parts):
     cuts = [_worker_data.cut(pieces, runs, part, parts) for part in range(parts)]
 
     def rows(some):
-        return [(piece.group, row) for piece in some for row in range(piece.start, piece.stop)]
+        return [(piece.row_group, row) for piece in some for row in range(piece.start, piece.stop)]
 
     def batches(some):
         return [run.size for run in some for _ in range(run.steps)]

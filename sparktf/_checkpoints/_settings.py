@@ -1,15 +1,9 @@
-"""Child process: describing a model and its training, to compare them across workers and runs.
-
-A checkpoint stores three views of a model, for three questions. Its `outline` says whether the
-arrays fit at all, `describe_model` whether it computes the same, and `describe_weights`
-which array belongs to which layer of another model.
-"""
+"""Child process: the settings of a training, to compare them across workers and across runs."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-import re
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,10 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from sparktf._checkpoints._numberings import ModelIds
-from sparktf._checkpoints._variables import handles_of, numeric_variables
+from sparktf._checkpoints._model_spec import Difference, Facts, differences
 from sparktf._compat._flavour import KerasFlavour, Layer, Model
-from sparktf._train_state import state_of
 from sparktf.errors import SparkTFError
 
 # Names are numbered as they come, and seeds are rank 0's. Nested layers have facts of their own.
@@ -44,9 +36,6 @@ _STEERING = (
 )
 _MOST_ITEMS = 8
 _LARGEST_CONSTANT = 10_000
-#: By a key that is the same in the next run: a subject, and its value.
-Facts = dict[str, tuple[str, str]]
-Difference = tuple[str, object, object]
 _MOST_SHOWN = 5
 _TOLERANCE = 1e-4
 
@@ -57,29 +46,7 @@ class Fact(NamedTuple):
     value: str
 
 
-def outline(keras: KerasFlavour, model: Model) -> list[str]:
-    """Its weights' shapes and its layers' kinds, without names, which Keras numbers as it goes."""
-    activations = [getattr(layer, "activation", None) for layer in keras.layers(model)]
-    layers = [
-        f"{type(layer).__name__} {getattr(activation, '__name__', '')}".strip()
-        for layer, activation in zip(keras.layers(model), activations, strict=True)
-    ]
-    weights = [f"weight {tuple(v.shape)}" for v in numeric_variables(keras.weights(model))]
-    return [*weights, *layers]
-
-
-def require_same_outline(
-    saved: Sequence[str], found: Sequence[str], where: str, remedy: str
-) -> None:
-    for old, new in zip([*saved, "nothing"], [*found, "nothing"], strict=False):
-        if old != new:
-            raise SparkTFError(
-                f"{where} is another model's checkpoint: it has {old} where this model has "
-                f"{new}.\n{remedy}"
-            )
-
-
-def describe_model(keras: KerasFlavour, model: Model) -> list[Fact]:
+def model_settings(keras: KerasFlavour, model: Model) -> list[Fact]:
     facts = []
     for at, layer in enumerate(keras.layers(model)):
         kind, subject = type(layer).__name__, f"the layer {layer.name!r}"
@@ -97,7 +64,7 @@ def describe_model(keras: KerasFlavour, model: Model) -> list[Fact]:
     return facts
 
 
-def describe_callbacks(keras: KerasFlavour, callbacks: Sequence[object]) -> list[Fact]:
+def callback_settings(keras: KerasFlavour, callbacks: Sequence[object]) -> list[Fact]:
     """The settings of Keras's callbacks that steer the training."""
     api, facts = keras.api.callbacks, []
     for kind in (api.EarlyStopping, api.ReduceLROnPlateau, api.LearningRateScheduler):
@@ -170,45 +137,6 @@ def _text(value: Any) -> str:
     return str(value) if isinstance(value, (str, int, type(None))) else type(value).__name__
 
 
-def describe_weights(keras: KerasFlavour, model: Model, ids: ModelIds) -> list[dict[str, Any]]:
-    """For each array of the group "weights"."""
-    owners: dict[int, tuple[Layer, int]] = {}
-    layers = [x for x in keras.layers(model)[1:] if not isinstance(x, keras.api.Sequential)]
-    held = [(layer, keras.weights(layer)) for layer in layers]
-    for layer, weights in sorted(held, key=lambda pair: -len(pair[1])):  # the innermost wins
-        owners.update({id(weight): (layer, at) for at, weight in enumerate(weights)})
-    found = []
-    for weight in numeric_variables(keras.weights(model)):
-        layer, place = owners.get(id(weight), (model, 0))
-        kind, stem = type(layer).__name__, re.sub(r"_\d+$", "", layer.name)
-        facts = {"layer": layer.name, "kind": kind, "place": place, "name": short_name(weight)}
-        facts["is_named"] = stem.replace("_", "") != kind.lower().replace("_", "")
-        own = ids.of(weight)
-        if own.is_table or (isinstance(layer, keras.api.layers.Embedding) and not place):
-            facts["table"] = own.facts()
-        elif numberings := own.facts()["numberings"]:
-            facts["numberings"] = numberings
-        found.append(facts)
-    return found
-
-
-def describe_state(keras: KerasFlavour, model: Model) -> list[dict[str, Any]]:
-    """For each array of the group "other". An optimizer's slot has its weight's place as owner."""
-    weights = numeric_variables(keras.weights(model))
-    # By handle, since mixed precision wraps a weight.
-    places = {id(handles_of(weight)[0]): at for at, weight in enumerate(weights)}
-    found = []
-    for variable in numeric_variables(keras.other_state(model)):
-        owner = state_of(variable).owner()
-        place = None if owner is None else places.get(id(handles_of(owner)[0]))
-        found.append({"name": short_name(variable), "owner": place})
-    return found
-
-
-def short_name(variable: Any) -> str:
-    return str(variable.name.partition(":")[0].rpartition("/")[2])
-
-
 class RowFacts(NamedTuple):
     digests: Facts  # the same for the same rows in any order
     orders: Sequence[int]  # digests of the order in which the rows are read
@@ -251,38 +179,34 @@ class Training:
         )
 
     def require_same(self, saved: Mapping[str, Any], where: str, is_restart: bool) -> None:
-        """Only what both know: format 1 recorded nothing, and Keras gains settings."""
-        differences = _differences(saved.get("training", {}), self.settings)
-        if not differences:
-            rows = self.rows_to_compare(saved, is_restart)
-            differences = _differences(saved.get("training", {}), rows.digests)
-        if not differences and "proof" in saved and not is_restart:
+        kept = saved.get("training", {})
+        found = _changed(kept, self.settings) or _changed(
+            kept, self.rows_to_compare(saved, is_restart).digests
+        )
+        if not found and "proof" in saved and not is_restart:
             if doubts := [*saved["doubts"], *self.doubts]:
                 raise SparkTFError(
                     f"{where} may be the checkpoint of another training: {doubts[0]}, so it "
                     "cannot be compared.\nPass a new checkpoint_dir. To begin with these weights, "
                     "also pass this folder as warm_start."
                 )
-            differences = _differences(saved["proof"], self.proof)
+            found = _changed(saved["proof"], self.proof)
             if saved["progress"]["finished"] and saved["callbacks digest"] != self.own_callbacks:
                 subject = "the digest of your callbacks"
-                differences.append((subject, saved["callbacks digest"], self.own_callbacks))
-            if not differences and not _are_close(saved["first values"], self.first_values):
-                differences = [("the state before fit", "one set of weights", "another")]
-        if differences:
-            raise other_training(where, differences)
+                found.append(Difference(subject, saved["callbacks digest"], self.own_callbacks))
+            if not found and not _are_close(saved["first values"], self.first_values):
+                found = [Difference("the state before fit", "one set of weights", "another")]
+        if found:
+            raise other_training(where, found)
 
 
 def _values(facts: Facts) -> dict[str, str]:
     return {key: value for key, (_, value) in facts.items()}
 
 
-def _differences(saved: Mapping[str, str], facts: Facts) -> list[Difference]:
-    return [
-        (subject, saved[key], value)
-        for key, (subject, value) in facts.items()
-        if saved.get(key, value) != value
-    ]
+def _changed(saved: Mapping[str, str], facts: Facts) -> list[Difference]:
+    """A manifest holds no subjects."""
+    return differences({key: (facts[key][0], saved[key]) for key in facts if key in saved}, facts)
 
 
 def _are_close(saved: Sequence[Sequence[float]], found: Sequence[Sequence[float]]) -> bool:
@@ -293,8 +217,8 @@ def _are_close(saved: Sequence[Sequence[float]], found: Sequence[Sequence[float]
     )
 
 
-def other_training(where: str, differences: Sequence[Difference]) -> SparkTFError:
-    lines = [f"  {subject} was {old}, and is now {new}" for subject, old, new in differences]
+def other_training(where: str, found: Sequence[Difference]) -> SparkTFError:
+    lines = [f"  {one.subject} was {one.old}, and is now {one.new}" for one in found]
     if len(lines) > _MOST_SHOWN:
         lines[_MOST_SHOWN:] = [f"  and {len(lines) - _MOST_SHOWN} more"]
     return SparkTFError(
