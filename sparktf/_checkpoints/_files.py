@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sparktf._platform import checksums, manifests, storage
+from sparktf._platform import manifests, storage
 from sparktf.errors import ClusterError, DataError, SparkTFError
 
 CHUNK_BYTES = 2 << 20
@@ -138,7 +138,7 @@ class RunRecord:
     @property
     def checksum(self) -> int:
         # From version 3 on, the version decides the order of rows.
-        return checksums.of_json(
+        return manifests.checksum(
             [self.id, self.seed, *([self.version] if self.version > 2 else [])]
         )
 

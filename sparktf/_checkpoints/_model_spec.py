@@ -117,8 +117,10 @@ class ModelSpec:
         """Format 1 names no weights, and so takes the names from a model of the same layers."""
         weights = []
         for weight, like in zip(self.weights, other.weights, strict=True):
-            unknown = {"table": WeightIds().facts()} if like.is_table else {"numberings": []}
-            weights.append(replace(weight, facts={**like.facts, **unknown}))
+            facts = {**like.facts, "numberings": []}
+            if like.is_table:
+                facts["table"] = WeightIds().facts()
+            weights.append(replace(weight, facts=facts))
         return replace(self, weights=weights)
 
 

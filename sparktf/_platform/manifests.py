@@ -4,10 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import json
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
 from sparktf.errors import DataError
+
+
+def checksum(value: object) -> int:
+    """The same before JSON is written and after it is read."""
+    return zlib.crc32(json.dumps(json.loads(json.dumps(value)), sort_keys=True).encode())
 
 
 def require_version(found: int, newest: int, what: str) -> None:

@@ -11,7 +11,7 @@ import re
 
 from pyspark.sql import SparkSession
 
-from sparktf._platform import checksums, filesystems, hadoop, patterns, storage
+from sparktf._platform import filesystems, hadoop, patterns, storage
 from sparktf.errors import DataError
 
 
@@ -56,4 +56,4 @@ def to_model(path: storage.PathLike, spark: SparkSession | None = None) -> str:
 
 
 def _checksums(url: str) -> dict[str, int]:
-    return {name: checksums.of_file(storage.join(url, name)) for name in storage.list_files(url)}
+    return {name: storage.checksum(storage.join(url, name)) for name in storage.list_files(url)}

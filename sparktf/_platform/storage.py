@@ -9,6 +9,7 @@ import re
 import shutil
 import time
 import uuid
+import zlib
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 from urllib.parse import unquote
@@ -276,3 +277,12 @@ def remove(url: PathLike) -> None:
             filesystem.delete_dir(path)
         elif kind == pafs.FileType.File:
             filesystem.delete_file(path)
+
+
+def checksum(url: str) -> int:
+    filesystem, path = resolve(url)
+    crc = 0
+    with filesystem.open_input_stream(path, compression=None) as stream:
+        while data := stream.read(8 << 20):
+            crc = zlib.crc32(data, crc)
+    return crc

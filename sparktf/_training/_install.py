@@ -17,13 +17,13 @@ from sparktf._compat._flavour import Layer, Tensors, load_flavour, without_progr
 from sparktf._compat._patches import Patch
 from sparktf._options import Options
 from sparktf._training import _all_rows, _sparse_updates
-from sparktf._training._tables import create_variable, patch_tables
+from sparktf._training._sharded_tables import create_variable, patch_tables
 from sparktf._training.loop._call import LoopOptions, StepsFactory
 from sparktf._training.loop._mirrored import MirroredSteps
 from sparktf._training.loop._patching import patch_loops
 from sparktf._training.loop._randomness import patch_randomness
-from sparktf._training.step._notes import patch_gradients, patch_tracing
-from sparktf._training.step._options import StepOptions
+from sparktf._training.step._program import StepOptions
+from sparktf._training.step._tracing import patch_gradients, patch_tracing
 from sparktf._training.strategy._replicas import patch_optimizers_of_replicas
 from sparktf._training.strategy._strategy import WorkersStrategy, offer_strategy
 from sparktf._training.workers._scope import scope

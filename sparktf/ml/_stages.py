@@ -20,7 +20,7 @@ from pyspark.ml.param.shared import (
 )
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, MLWriter
 
-from sparktf._platform import checksums, dataframes, manifests
+from sparktf._platform import dataframes, manifests
 from sparktf.errors import DataError
 
 Stage = TypeVar("Stage", bound=type)
@@ -113,7 +113,7 @@ class StageWriter(MLWriter):
         params = {p.name: v for p, v in stage._paramMap.items() if p.name not in self._skipped}
         facts = {**self._facts, "version": VERSION, "sha256": hashlib.sha256(data).hexdigest()}
         defaults = {p.name: value for p, value in stage._defaultParamMap.items()}
-        facts["checksum"] = checksums.of_json([stage.uid, params, defaults, facts])
+        facts["checksum"] = manifests.checksum([stage.uid, params, defaults, facts])
         DefaultParamsWriter.saveMetadata(stage, path, _handle(self), {"sparktf": facts}, params)
         starts = range(0, len(data), _PART_BYTES)
         parts = [(start, bytearray(data[start : start + _PART_BYTES])) for start in starts]
@@ -136,7 +136,7 @@ class StageReader(MLReader[Any]):
             manifests.require_version(facts["version"], VERSION, path)
             stated = facts.pop("checksum", None)
             covered = [*(metadata[key] for key in ("uid", "paramMap", "defaultParamMap")), facts]
-            if stated not in (None, checksums.of_json(covered)):
+            if stated not in (None, manifests.checksum(covered)):
                 raise ValueError("its checksum does not match")
         with _reading(f"{path}/data"):
             rows = self.sparkSession.read.parquet(dataframes.literal_path(f"{path}/data")).collect()

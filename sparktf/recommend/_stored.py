@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from sparktf._platform import checksums, manifests, storage
+from sparktf._platform import manifests, storage
 from sparktf.errors import DataError
 from sparktf.io._listing import list_own_files
 from sparktf.io._parquet._source import open_file, reading
@@ -35,7 +35,7 @@ def write_manifest(url: str, facts: Facts) -> None:
 
 
 def _checksum(url: str, manifest: dict[str, Any]) -> int:
-    return checksums.of_json([manifest, sorted(map(checksums.of_file, _files(f"{url}/ids")))])
+    return manifests.checksum([manifest, sorted(map(storage.checksum, _files(f"{url}/ids")))])
 
 
 def read_manifest(url: str) -> Facts:

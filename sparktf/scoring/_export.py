@@ -39,14 +39,14 @@ def export(
     if like is not None:
         dataframes.require_dataframe("like", like)
     quiet.import_tensorflow()
-    from sparktf.scoring._driver import _preparing, _signatures, _tracing, _without_table
+    from sparktf.scoring._driver import _input_specs, _preparing, _signatures, _tracing
 
     model = model_or_stage
     if isinstance(model, (str, os.PathLike)):
         model = _tracing.opened(model)
     binding = _preparing.prepare(like, model, features)
     is_guessed = any(one.guessed for one in binding.model.inputs)
-    if is_guessed and (specs := _without_table.with_integer_ids(binding.model)) is not None:
+    if is_guessed and (specs := _input_specs.with_integer_ids(binding.model)) is not None:
         binding = replace(binding, model=_tracing.to_servable(model, lambda _: [specs]))
     column = binding.shaping.columns
     if inputs is None and isinstance(column, str) and len(binding.first.names) == 1:

@@ -26,7 +26,7 @@ from sparktf._training.loop import _inputs, _table_ids
 from sparktf._training.loop._inputs import InputData
 from sparktf._training.loop._reporting import Callbacks
 from sparktf._training.step._graph import Traced
-from sparktf._training.step._options import StepOptions
+from sparktf._training.step._program import StepOptions
 from sparktf._training.step._tracing import Step, with_autograph
 from sparktf._training.workers._shards import answer_remaining_requests
 from sparktf._training.workers._weights import copy_chiefs_values

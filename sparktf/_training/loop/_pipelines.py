@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from sparktf._checkpoints._variables import checksum
-from sparktf._platform import checksums
+from sparktf._platform import storage
 from sparktf._training.step._captures import variables_of, variables_written
 from sparktf._training.step._digest import (
     NotKnown,
@@ -84,7 +84,7 @@ def draws_by_itself(dataset: tf.data.Dataset) -> bool:
 
 
 def pipeline_identity(
-    dataset: tf.data.Dataset, of_file: Callable[[str], int] = checksums.of_file
+    dataset: tf.data.Dataset, of_file: Callable[[str], int] = storage.checksum
 ) -> tuple[str, str]:
     """Its digest, or else the reason why it has none. A converter's rows have their own."""
     try:

@@ -7,6 +7,7 @@ import dataclasses
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
@@ -28,7 +29,6 @@ from sparktf._training.step._exchanges import Schedule, Transfers
 from sparktf._training.step._function import Definition, Function, Ref, Replica
 from sparktf._training.step._graph import Op, Traced
 from sparktf._training.step._layout import Announcements, Columns, Layout
-from sparktf._training.step._options import StepOptions
 from sparktf._training.step._placements import IMPOSSIBLE, Value, as_replicated, measured
 from sparktf._training.step._rewriter import Rewriter
 from sparktf._training.step.rules import _effects, _tables
@@ -39,6 +39,13 @@ _FASTER = (
     "Rewrite it with ops that work row by row, or pass exact=False to the runner to let each "
     "worker compute on its own rows."
 )
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    exact: bool = True
+    compression: str | None = None  # the type in which large gradients are summed
+    is_compiled: bool = False  # by XLA
 
 
 class Program:

@@ -1,26 +1,28 @@
-"""Child process: tracing a model's step as one process would, for one kind of batch."""
+"""Child process: tracing a model's step as one process would, with notes for the rewriter."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 
 from sparktf._checkpoints._variables import HashTable
+from sparktf._compat._checking import Stock, replace
 from sparktf._compat._flavour import Logs, Specs, Tensors
+from sparktf._compat._patches import Patch
 from sparktf._timing import first_call_as_tracing
 from sparktf._training.step import _averaged, _ids, _layout
 from sparktf._training.step._captures import filled_hash_tables, variables_of
-from sparktf._training.step._graph import Traced
+from sparktf._training.step._graph import Traced, note
 from sparktf._training.step._layout import Announcements, Columns
-from sparktf._training.step._options import StepOptions
-from sparktf._training.step._program import Program
+from sparktf._training.step._program import Program, StepOptions
 from sparktf._training.step._range_checks import check_lookups
-from sparktf._training.workers._scope import WholeBatchReplica
+from sparktf._training.workers._batches import any_size
+from sparktf._training.workers._scope import WholeBatchReplica, current_replica, is_in_step
 from sparktf._training.workers._workers import Workers
 
 
@@ -36,7 +38,7 @@ class Step:
         options: StepOptions,
     ) -> None:
         self._function, self.spec, self._workers, self._name = function, spec, workers, name
-        self._options = replace(options, exact=options.exact or workers.count == 1)
+        self._options = dataclasses.replace(options, exact=options.exact or workers.count == 1)
         self._logs: Any = None
         self.traced: Traced | None = None  # not for an eager step
 
@@ -107,3 +109,41 @@ def with_autograph(
 ) -> Callable[[Tensors], Logs]:
     status = ag_ctx.Status.ENABLED if autograph else ag_ctx.Status.DISABLED
     return tf.__internal__.autograph.tf_convert(function, ag_ctx.ControlStatusCtx(status))
+
+
+def patch_tracing() -> None:
+    @replace(Patch.SEGMENT_IDS)
+    def segment_ids(stock: Stock, splits: tf.Tensor, *args: object, **kwargs: object) -> tf.Tensor:
+        ids = stock(splits, *args, **kwargs)
+        in_step = tf.is_symbolic_tensor(splits) and current_replica()
+        return note("segments", ids, splits) if in_step else ids
+
+    @replace(Patch.CTC)
+    def ctc(stock: Stock, unique: object = None, **given: tf.Tensor) -> Tensors:
+        if unique or not is_in_step() or any(x.shape.rank is None for x in given.values()):
+            return stock(unique=unique, **given)
+
+        def sparktf_ctc(*tensors: tf.Tensor) -> Tensors:
+            return stock(*tensors)
+
+        logits, *others = map(given.get, ("logits", "labels", "label_length", "logit_length"))
+        specs = [tf.TensorSpec([None, None, given["logits"].shape[2]], given["logits"].dtype)]
+        specs += [any_size(tf.type_spec_from_value(x)) for x in others]
+        loss, gradient = tf.function(sparktf_ctc, specs, autograph=False)(logits, *others)
+        loss.set_shape(given["logits"].shape[1:2])
+        gradient.set_shape(given["logits"].shape)
+        return loss, gradient
+
+
+def patch_gradients() -> None:
+    @replace(Patch.GRADIENT)
+    def gradient(
+        stock: Stock,
+        tape: tf.GradientTape,
+        target: Tensors,
+        sources: Tensors,
+        *args: object,
+        **kwargs: object,
+    ) -> Tensors:
+        found, replica = stock(tape, target, sources, *args, **kwargs), current_replica()
+        return found if replica is None else replica.gradients(found, sources)

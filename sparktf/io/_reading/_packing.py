@@ -147,7 +147,7 @@ class RecordLayout:
                 data = np.ascontiguousarray(columns[0]).reshape(-1)
             else:
                 data = _allocated((len(packed),), kind)
-                for at, values in zip(record, columns, strict=True):
+                for at, values in zip(members, columns, strict=True):
                     data[str(at)] = values
             records.append(data.view(np.uint8).view(f"V{kind.itemsize}"))
         return Block(records, packed.select(self._others))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sparktf._models._pickling import histories_without_models, write_result
-from sparktf._platform import checksums, saved_files
+from sparktf._platform import saved_files, storage
 from sparktf._platform.folders import CACHE_DIR_SETTING
 from sparktf.errors import DataError
 from sparktf.runner._child._tracebacks import BadResult
@@ -59,7 +59,7 @@ class OpenedFiles:
         """Of all that this process has read, since a module may keep what an earlier trial read."""
         paths = [path for path in self._read - self._written if not path.endswith(_CODE)]
         return {
-            path: checksums.of_file(path)
+            path: storage.checksum(path)
             for path in paths
             if os.path.isfile(path) and not f"{os.path.abspath(path)}/".startswith(self._left_out)
         }

@@ -24,7 +24,6 @@ from sparktf._context import Role
 from sparktf._models._pickling import Pickler
 from sparktf._options import Options
 from sparktf._platform import (
-    checksums,
     dataframes,
     folders,
     hadoop,
@@ -166,7 +165,7 @@ class Preparation:
             shipping.prepare(spark)
             code += jobs.run_tasks(spark, lambda _: installed.digest(), 1)
         if options.warm_start is not None and self._warm_start is not None:
-            start = checksums.of_file(f"{options.warm_start}/{self._warm_start.name}")
+            start = storage.checksum(f"{options.warm_start}/{self._warm_start.name}")
         training = (
             options.exact,
             options.compression,

@@ -20,7 +20,7 @@ from pyspark import Accumulator, Broadcast
 from pyspark.sql import SparkSession
 
 from sparktf._models._pickling import pickle_digest
-from sparktf._platform import checksums, dataframes, devices, manifests, quiet, storage
+from sparktf._platform import dataframes, devices, manifests, quiet, storage
 from sparktf._platform.backends import backend_of
 from sparktf.errors import ClusterError, TrainingError
 from sparktf.io._reading._rows import Rows
@@ -205,7 +205,7 @@ def _names(shared: Callable[[], object], trials: Sequence[Mapping[str, Any]]) ->
 
 
 def _checksum(path: str) -> int | None:
-    return checksums.of_file(path) if storage.exists(path) else None
+    return storage.checksum(path) if storage.exists(path) else None
 
 
 def run_all(

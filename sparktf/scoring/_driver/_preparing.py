@@ -22,7 +22,7 @@ from sparktf.io._schema._columns import STRING, require_supported
 from sparktf.io._schema._feature_specs import FeatureSpecs, TensorSpec, noted_on
 from sparktf.io._schema._features import Features, Selection, column_names, respelled
 from sparktf.io._schema._names import columns_of, find_columns, ignores_case
-from sparktf.scoring._driver import _preprocess, _tracing, _undeclared, _without_table
+from sparktf.scoring._driver import _input_specs, _preprocess, _tracing
 from sparktf.scoring._driver._files import FileRows
 from sparktf.scoring._driver._frames import sample_of, schema_of
 from sparktf.scoring._serving._binding import Binding, Shaping
@@ -92,10 +92,10 @@ def _model_specs(df: Table | None, shaping: Shaping) -> _tracing.Specs | None:
     inputs, trained_on = shaping.features.columns, shaping.trained_on
     if df is not None:
         schema, sample = functools.partial(schema_of, df), functools.partial(sample_of, df)
-        return functools.partial(_undeclared.specs, schema, sample, df, shaping, inputs)
+        return functools.partial(_input_specs.specs_of_table, schema, sample, df, shaping, inputs)
     if trained_on is not None and not all(one.is_direct for one in trained_on.tensors):
         return None
-    known = _without_table.known_specs(shaping, shaping.columns)
+    known = _input_specs.known_specs(shaping, shaping.columns)
     return (lambda built_on: known) if known else None
 
 
@@ -110,7 +110,9 @@ def _choices(df: Table, shaping: Shaping, may_read: bool) -> tuple[Selection, li
     if choices[0] is None:
         usable = _with_tensors(df)
         choices = [usable, *usable] if len(usable) == 1 else [usable]
-    specs = (_undeclared.specs(schema, sample, df, shaping, one, None, True) for one in choices)
+    specs = (
+        _input_specs.specs_of_table(schema, sample, df, shaping, one, None, True) for one in choices
+    )
     return choices[-1], list(map(list, specs))
 
 
@@ -128,12 +130,12 @@ def _preprocessed_without_table(
 ) -> tuple[Servable, Servable, Any]:
     if inputs is None:
         raise ValueError("With preprocess, the Features must name their columns here.")
-    if known := _without_table.known_specs(shaping, inputs):
+    if known := _input_specs.known_specs(shaping, inputs):
         return _preprocess.with_preprocessing(fn, [[specs] for specs in known], model)
-    assumed = _without_table.assumed_specs(shaping, inputs, _tracing.declared_inputs(model))
+    assumed = _input_specs.assumed_specs(shaping, inputs, _tracing.declared_inputs(model))
     try:
         servable, first, used = _preprocess.with_preprocessing(fn, [[s] for s in assumed], model)
-        if (specs := _without_table.with_integer_ids(first)) is not None:
+        if (specs := _input_specs.with_integer_ids(first)) is not None:
             servable, first, used = _preprocess.with_preprocessing(fn, [[specs]], model)
     except DataError as error:
         raise DataError(

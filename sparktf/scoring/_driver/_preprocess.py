@@ -17,7 +17,7 @@ from sparktf._training.step._row_use import RowUse, row_use
 from sparktf._training.workers._batches import rows_of, take_rows
 from sparktf.errors import DataError
 from sparktf.io._schema._tensors import last_line
-from sparktf.scoring._driver import _mapped_function, _tracing, _undeclared
+from sparktf.scoring._driver import _input_specs, _mapped_function, _tracing
 from sparktf.scoring._driver._mapped_function import Form
 from sparktf.scoring._serving._endpoint import OWN_ENDPOINT, describe_inputs
 from sparktf.scoring._serving._feeding import feeds_by_name
@@ -116,7 +116,7 @@ def _picked(features: Any, model: Servable) -> list[Any]:
         with contextlib.suppress(DataError):
             names, feeds = feeds_by_name(model, None, list(features), ignore_case=False)
             for feed in feeds:
-                part = _undeclared.at(features, (names[feed.columns[0]], *feed.fields))
+                part = _input_specs.at(features, (names[feed.columns[0]], *feed.fields))
                 flat += [part] if tf.is_tensor(part) else []
     if len(flat) != len(model.inputs):
         found = list(features) if isinstance(features, Mapping) else f"{len(flat)} tensors"

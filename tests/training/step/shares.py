@@ -22,9 +22,8 @@ from tensorflow.python.ops import script_ops
 from sparktf._training.step import _costs
 from sparktf._training.step._graph import Traced
 from sparktf._training.step._layout import Columns, component_specs, components_of
-from sparktf._training.step._notes import patch_tracing
-from sparktf._training.step._options import StepOptions
-from sparktf._training.step._tracing import Step
+from sparktf._training.step._program import StepOptions
+from sparktf._training.step._tracing import Step, patch_tracing
 from sparktf._training.workers._batches import scaled_spec, take_rows
 from sparktf._training.workers._workers import Workers
 from tests.comm.meeting import communicators

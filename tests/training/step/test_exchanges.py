@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import sparktf
 from sparktf._training.step import _exchanges
-from sparktf._training.step._options import StepOptions
+from sparktf._training.step._program import StepOptions
 from tests.training.forking import on_workers
 from tests.training.step import shares
 
