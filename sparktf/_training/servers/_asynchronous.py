@@ -36,11 +36,11 @@ from sparktf.errors import SparkTFError
 
 @dataclass
 class _Cursor:
-    """A worker's place. The batch stays on the worker: the chief holds only handles."""
+    """A worker's place. Batches stay on the worker: the chief holds only handles."""
 
     part: int
     iterator: Any
-    batch: list[Any]
+    batches: list[list[Any]]  # the next two, so that the part's last is known before its step
 
 
 class AsynchronousSteps:
@@ -169,6 +169,7 @@ class AsynchronousSteps:
         if not self._taken:
             self._open()
         self._budget, self._lock = limit, threading.Lock()
+        self._wants_last_step, self._all_idle = self._count > 1, threading.Barrier(self._count)
         results: queue.Queue[Any] = queue.Queue(self._count)
         for worker in range(self._count):
             threading.Thread(target=self._drive, args=(worker, results), daemon=True).start()
@@ -203,18 +204,41 @@ class AsynchronousSteps:
         )
         if not self._training:
             _captured_datasets.hold_for_this_thread()
+        all_idle, held = self._all_idle, None
         try:
             with context.executor_scope(own), dispatch, tf.device(device):
                 while (cursor := self._cursor(worker, device)) and self._may_step():
-                    report, *cursor.batch = self._advance(cursor.iterator, *cursor.batch)
-                    values = report.numpy()
-                    self._done[worker] += 1
-                    if not values[0]:
+                    if len(cursor.batches) == 1:
                         self._cursors[worker] = None
-                    results.put((cursor.part, self._unpack(values[1:])))
+                    if self._holds_back(cursor):
+                        held = cursor
+                    else:
+                        results.put(self._take_step(worker, cursor))
+                all_idle.wait()
+                if held is not None:
+                    results.put(self._take_step(worker, held))
             results.put(None)
         except BaseException as error:
             results.put(error)
+            all_idle.abort()
+
+    def _holds_back(self, cursor: _Cursor) -> bool:
+        """One step ends the epoch alone, so that the metrics in the last logs count every batch.
+
+        It is the last that its part has in this epoch, so each part is still read in its order.
+        """
+        with self._lock:
+            holds = self._wants_last_step and (len(cursor.batches) == 1 or self._budget == 0)
+            self._wants_last_step &= not holds
+            return holds
+
+    def _take_step(self, worker: int, cursor: _Cursor) -> tuple[int, Logs]:
+        report, *upcoming = self._advance(cursor.iterator, *cursor.batches.pop(0))
+        values = report.numpy()
+        self._done[worker] += 1
+        if values[0]:
+            cursor.batches.append(upcoming)
+        return cursor.part, self._unpack(values[1:])
 
     def _cursor(self, worker: int, device: str) -> _Cursor | None:
         while self._cursors[worker] is None:
@@ -228,9 +252,9 @@ class AsynchronousSteps:
             iterator = self._parts.open(
                 part, f"{device}/device:CPU:0", self._epochs, self._taken[part]
             )
-            present, *batch = self._first(iterator)
-            if present.numpy():
-                self._cursors[worker] = _Cursor(part, iterator, batch)
+            fetched = [self._first(iterator) for _ in range(2)]
+            if batches := [batch for present, *batch in fetched if present.numpy()]:
+                self._cursors[worker] = _Cursor(part, iterator, batches)
         return self._cursors[worker]
 
     def _may_step(self) -> bool:

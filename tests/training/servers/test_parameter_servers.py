@@ -84,6 +84,36 @@ def loop_of_ones_own(k):
     return [layer.get_weights()[0].item(), float(rows.result())]
 
 
+def logs_of_a_late_first_step(k):
+    """The step that first counts rows answers last. Keras takes such logs as the step gave them."""
+
+    class Counting(k.Model):
+        def __init__(self):
+            super().__init__()
+            self.rows = k.metrics.Sum(name="rows")
+
+        def call(self, x):
+            return x
+
+        def test_step(self, x):
+            self.rows.update_state(x)
+            rows = self.rows.result()
+            with tf.control_dependencies([rows]):
+                end = tf.timestamp() + tf.cast(rows < 4, tf.float64)
+            (late,) = tf.while_loop(lambda now: now < end, lambda _: [tf.timestamp()], [end - 1])
+            return {"rows": rows, "late": late}
+
+        train_step = test_step
+
+    model, found = Counting(), []
+    model.compile()
+    ones = tf.data.Dataset.from_tensors(tf.ones([3, 1]))
+    for data, steps in [(ones.repeat(2), None), (ones.repeat(), 2), (ones.repeat(2), 5)]:
+        found.append(model.evaluate(data, steps=steps, verbose=0, return_dict=True)["rows"])
+        found += model.fit(data, steps_per_epoch=steps, verbose=0).history["rows"]
+    return found
+
+
 def checks(k, table, frame, folder):
     class IdTotal(k.metrics.Sum):
         def update_state(self, y, p, sample_weight=None):
@@ -125,6 +155,7 @@ def checks(k, table, frame, folder):
         )
     except sparktf.DataError as error:
         found["generator"] = str(error)
+    found["late"] = logs_of_a_late_first_step(k)
     found["coordinated"] = loop_of_ones_own(k)
     endless, other = tf.data.Dataset.range(3).repeat(), build(k)
     other.compile(loss=lambda y, p: p * endless.take(2).reduce(0.0, lambda total, _: total + 1))
@@ -186,6 +217,12 @@ def test_each_row_counts_once_and_no_step_is_lost():
     assert found["taken"] == weights[:30].sum()
     assert found["history"]["val_accuracy"][-1] > 0.99
     assert "calls Python code of the chief" in found["generator"]
+
+
+@on_both
+@pytest.mark.slow
+def test_the_last_logs_count_every_batch_whichever_worker_answers_last():
+    assert result()["late"] == [6] * 6
 
 
 @on_both
