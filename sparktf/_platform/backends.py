@@ -201,7 +201,7 @@ class Classic(Backend):
     def idle_slots(self) -> int:
         tracker = self._context.statusTracker()
         stages = filter(None, map(tracker.getStageInfo, tracker.getActiveStageIds()))
-        return self.slots() - sum(stage.numActiveTasks for stage in stages)
+        return self.slots() - sum(map(self._running_tasks, stages))
 
     def _add_tag(self, tag: str) -> None:
         self._context.addJobTag(tag)
@@ -219,18 +219,18 @@ class Classic(Backend):
             ids = self._context._jsc.sc().statusTracker().getJobIdsForTag(tag)
             jobs = filter(None, map(tracker.getJobInfo, ids))
             stages = filter(None, (tracker.getStageInfo(n) for job in jobs for n in job.stageIds))
-            return any(stage.numActiveTasks or self._scheduled_tasks(stage) for stage in stages)
+            return any(map(self._running_tasks, stages))
 
         yield is_running
 
-    def _scheduled_tasks(self, stage: SparkStageInfo) -> int:
+    def _running_tasks(self, stage: SparkStageInfo) -> int:
         """The tracker can miss a task until its executor's next heartbeat, 10 s later."""
         try:
             scheduler = self._context._jsc.sc().taskScheduler()
             tasks = scheduler.taskSetManagerForAttempt(stage.stageId, stage.currentAttemptId)
-            return tasks.get().runningTasks() if tasks.isDefined() else 0
+            return max(stage.numActiveTasks, tasks.get().runningTasks() if tasks.isDefined() else 0)
         except Py4JError:  # this is not public, so a vendor's Spark may lack it
-            return 0
+            return stage.numActiveTasks
 
     @contextlib.contextmanager
     def local_property(self, key: str, value: str) -> Iterator[None]:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import sparktf
+from sparktf._platform.backends import backend_of
 from sparktf.runner._driver import _elastic
 from tests import sessions
 from tests.runner import resumable
@@ -38,6 +39,28 @@ def test_the_count_is_taken_once_no_more_slots_come(monkeypatch):
     assert _elastic.settled_count(counts(0, 2, 3), 2, 4, 7) == 3
     with pytest.raises(sparktf.ClusterError, match="all 2 tasks at once within 0.3 s, but only 1"):
         _elastic.settled_count(counts(1), 2, 4, 0.3)
+
+
+@pytest.mark.slow
+def test_a_slot_that_is_taken_counts_at_once_and_after_the_count_too(tmp_path, monkeypatch):
+    def hold(_):
+        (tmp_path / "held").touch()
+        while not (tmp_path / "free").exists():
+            time.sleep(0.1)
+
+    spark = sessions.session("local[3]")
+    spark.sparkContext.parallelize([0], 1).count()  # Spark's tracker misses a task that starts soon
+    with ThreadPoolExecutor() as pool:
+        try:
+            pool.submit(spark.sparkContext.parallelize([0], 1).foreach, hold)
+            while not (tmp_path / "held").exists():
+                time.sleep(0.1)
+            assert backend_of(spark).idle_slots() == 2
+            monkeypatch.setattr(_elastic, "free_slots", lambda spark, fewest, most, job: most)
+            runner = Runner(num_slots=3, min_slots=1, startup_timeout=8)
+            assert runner.run(lambda: sparktf.context().world_size) == 2
+        finally:
+            (tmp_path / "free").touch()
 
 
 @pytest.mark.slow
