@@ -92,8 +92,7 @@ class WarmStart:
         saved, spec = ModelSpec.stored(facts, arrays), ModelSpec.of(keras, model, ids)
         if not facts.get("weights") and saved.weights:
             if (saved.layers, len(saved.weights)) != (spec.layers, len(spec.weights)):
-                counts = f"{len(saved.weights)} weights, and this model has {len(spec.weights)}"
-                raise self._unrelated(f"it has {counts}")
+                raise self._unrelated("its layers differ, and format 1 has no names to match by")
             saved = saved.named_like(spec)
         old, new = saved.weights, spec.weights
         pairs, facts = self._matched(old, new), {**facts, **saved.to_manifest()}
