@@ -169,10 +169,11 @@ class AsynchronousSteps:
         if not self._taken:
             self._open()
         self._budget, self._lock = limit, threading.Lock()
-        self._wants_last_step, self._all_idle = self._count > 1, threading.Barrier(self._count)
+        self._wants_last_step, all_idle = self._count > 1, threading.Barrier(self._count)
         results: queue.Queue[Any] = queue.Queue(self._count)
         for worker in range(self._count):
-            threading.Thread(target=self._drive, args=(worker, results), daemon=True).start()
+            arguments = worker, results, all_idle
+            threading.Thread(target=self._drive, args=arguments, daemon=True).start()
         running, activity = self._count, _context.activity
         try:
             while running:
@@ -195,7 +196,7 @@ class AsynchronousSteps:
         if not self._unread and not any(self._cursors):
             self._taken, self._cursors = [], []
 
-    def _drive(self, worker: int, results: queue.Queue[Any]) -> None:
+    def _drive(self, worker: int, results: queue.Queue[Any], all_idle: threading.Barrier) -> None:
         device = f"/job:worker/replica:0/task:{worker}"
         own = executor.new_executor(enable_async=False, enable_streaming_enqueue=False)
         # Through this context, a step uses the worker's own copy of each lookup table.
@@ -204,7 +205,7 @@ class AsynchronousSteps:
         )
         if not self._training:
             _captured_datasets.hold_for_this_thread()
-        all_idle, held = self._all_idle, None
+        held = None
         try:
             with context.executor_scope(own), dispatch, tf.device(device):
                 while (cursor := self._cursor(worker, device)) and self._may_step():

@@ -7,7 +7,6 @@ import dataclasses
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
@@ -41,7 +40,7 @@ _FASTER = (
 )
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class StepOptions:
     exact: bool = True
     compression: str | None = None  # the type in which large gradients are summed
