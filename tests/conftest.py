@@ -6,16 +6,16 @@ from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
+from pyspark import SparkContext
 
 from tests import seeds, stacks
-from tests.programs import ROOT, run
+from tests.programs import JAVA_OPTIONS, ROOT, run
 
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["PYSPARK_PYTHON"] = sys.executable
-# The tests' JVMs are short-lived, and would spend more time compiling than running.
-os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
+os.environ.setdefault("JAVA_TOOL_OPTIONS", JAVA_OPTIONS)
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 settings.register_profile(
@@ -49,7 +49,16 @@ def _without_skip(report, config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    return _without_skip((yield), item.config)
+    report = _without_skip((yield), item.config)
+    if report.failed and (status := _exit_status_of_the_jvm()) is not None:
+        item.session.shouldfail = f"Spark's JVM ended with status {status} in {item.nodeid}"
+    return report
+
+
+def _exit_status_of_the_jvm():
+    """Once it has ended, every later test would fail too, and bury the cause."""
+    process = getattr(SparkContext._gateway, "proc", None)
+    return process and process.poll()
 
 
 @pytest.hookimpl(wrapper=True)

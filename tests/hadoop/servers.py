@@ -21,6 +21,7 @@ import psutil
 
 from tests import s3
 from tests.hadoop import jars, kerberos
+from tests.programs import JAVA_OPTIONS
 
 USER, SUPERUSER, HOST = "analyst", "hdfs", "127.0.0.1"
 NEEDS = "The Hadoop cluster needs Maven (mvn) and SeaweedFS (weed) on PATH."
@@ -31,7 +32,6 @@ _NODE_MANAGER = "org.apache.hadoop.yarn.server.nodemanager.NodeManager"
 _HA_ADMIN = "org.apache.hadoop.hdfs.tools.DFSHAAdmin"
 _SHELL = "org.apache.hadoop.fs.FsShell"
 _LOCAL = "org.apache.hadoop.fs.local"
-_QUICK_START = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 _LOGGING = """
 rootLogger.level = warn
 rootLogger.appenderRef.stderr.ref = stderr
@@ -122,7 +122,7 @@ def _configure(root, s3_endpoint, secure=None):
     for name, settings in {**sites, "capacity-scheduler": capacity}.items():
         _write_site(conf / f"{name}.xml", settings | (secure or {}).get(name, {}))
     s3a = os.pathsep.join(map(str, jars.fetch("s3a")))
-    java = f"{_QUICK_START} {kerberos.java_option(root)}" if secure else _QUICK_START
+    java = f"{JAVA_OPTIONS} {kerberos.java_option(root)}" if secure else JAVA_OPTIONS
     spark = {
         "spark.master": "yarn",
         "spark.dynamicAllocation.enabled": "true",
@@ -141,7 +141,7 @@ def _configure(root, s3_endpoint, secure=None):
 
 def _java(root, main, *arguments):
     path = [root / "conf", root / "classes", *jars.fetch("servers"), jars.SPARK_JARS / "*"]
-    options = [*_QUICK_START.split(), "-Xmx1g", "--add-opens=java.base/java.lang=ALL-UNNAMED"]
+    options = [*JAVA_OPTIONS.split(), "-Xmx1g", "--add-opens=java.base/java.lang=ALL-UNNAMED"]
     return ["java", *options, "-cp", os.pathsep.join(map(str, path)), main, *arguments]
 
 
