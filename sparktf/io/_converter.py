@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pyspark.sql import DataFrame
@@ -16,7 +17,7 @@ from sparktf._platform.scans import NotAScan
 from sparktf.errors import DataError
 from sparktf.io import _petastorm
 from sparktf.io._parquet._cache import CODECS, default_row_group_bytes, write_cache
-from sparktf.io._parquet._in_place import source_of
+from sparktf.io._parquet._in_place import Table
 from sparktf.io._parquet._source import ParquetSource
 from sparktf.io._parquet._survey import survey
 from sparktf.io._reading._rows import Rows
@@ -170,7 +171,8 @@ def make_spark_converter(
         if engine == "petastorm":
             raise ValueError('engine="petastorm" needs a copy in its own types. Leave out copy=.')
         try:
-            source = source_of(df, reads_values=True)
+            table, files = Table.of(df)
+            source = replace(table.source(files, df.sparkSession, reads_values=True), frame=df)
         except NotAScan as refusal:
             raise refusal.with_remedy() from None
         _warn_of_nulls(source)

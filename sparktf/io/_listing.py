@@ -19,7 +19,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.dataset as ds
 from pyarrow import fs as pafs
-from pyspark.sql import SparkSession
+from pyspark.sql import DataFrame, SparkSession
 
 from sparktf._platform import dataframes, hadoop, patterns, sessions, storage
 from sparktf.errors import DataError
@@ -97,8 +97,10 @@ def require_committed(url: str, chosen: Collection[str], seen: Collection[str]) 
             )
 
 
-def input_files(spark: SparkSession, base: str, is_sink: bool) -> list[str] | None:
-    """Their paths below `base`. None where Spark sees other files than we do, or cannot tell."""
+def _as_spark_reads(
+    spark: SparkSession, base: str, is_sink: bool
+) -> tuple[DataFrame, list[str]] | None:
+    """With its files' paths below `base`. None where Spark sees other files, or cannot tell."""
     if storage.is_local(base) and not (is_sink or base.startswith("dbfs:")):
         if not sessions.on_one_host(spark):  # executors would list their own disks
             return None
@@ -108,7 +110,8 @@ def input_files(spark: SparkSession, base: str, is_sink: bool) -> list[str] | No
         return None  # it would be a pattern to Spark
     try:
         # With a schema, Spark opens no file, so the files may be of any format.
-        urls = spark.read.schema("_sparktf int").parquet(base).inputFiles()
+        frame = spark.read.schema("_sparktf int").parquet(base)
+        urls = frame.inputFiles()
     except Exception:  # each version and kind of session has its own errors
         return None
     root, names = _path(base), []
@@ -119,7 +122,7 @@ def input_files(spark: SparkSession, base: str, is_sink: bool) -> list[str] | No
                 f"For {base}, Spark reads {url}, which lies elsewhere. {PASS_THE_DATAFRAME}"
             )
         names.append(found[len(root) :].lstrip("/"))
-    return names
+    return frame, names
 
 
 def _path(url: str) -> str:
@@ -192,6 +195,7 @@ class Listing:
     url: str
     files: dict[str, pafs.FileInfo]  # by their paths below `url`, in order
     partition_texts: dict[str, pa.Array]  # each key's value for each file
+    frame: DataFrame | None = None  # Spark's own reading of them
 
     @property
     def partitions(self) -> dict[str, pa.Array]:
@@ -212,7 +216,8 @@ def list_table(url: str, spark: SparkSession | None, ignore_case: bool) -> Listi
     is_sink = not pattern and any(name.startswith(_SINK_LOG) for name in seen)
     # For a pattern Spark reads no sink's log, so it could only tell what we know, and it would
     # print a stack trace as it looked for one.
-    named = input_files(spark, base, is_sink) if spark and seen and not pattern else None
+    sparks = _as_spark_reads(spark, base, is_sink) if spark and seen and not pattern else None
+    frame, named = sparks or (None, None)
     if is_sink and named is None:
         raise DataError(
             f"{url} is a streaming query's output, and only its log tells which files were "
@@ -233,7 +238,7 @@ def list_table(url: str, spark: SparkSession | None, ignore_case: bool) -> Listi
     if not is_sink:
         _warn_of_others(url, names, inner, seen)
     partitions = columns([inner[name] for name in names], ignore_case)
-    return Listing(base, {name: seen[name] for name in names}, partitions)
+    return Listing(base, {name: seen[name] for name in names}, partitions, frame)
 
 
 def _below_folder(url: str) -> tuple[dict[str, str], dict[str, pafs.FileInfo]]:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import pyarrow as pa
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_type
@@ -30,8 +30,9 @@ from sparktf.io._schema._features import (
 )
 from sparktf.io._schema._names import find_columns, folding, ignores_case
 from sparktf.scoring._by_group import GroupModels
-from sparktf.scoring._driver._files import FileRows, places_of
+from sparktf.scoring._driver._files import FileRows
 from sparktf.scoring._driver._frames import sample_of, schema_of
+from sparktf.scoring._driver._scanned import ScannedRows
 from sparktf.scoring._executor._bad_rows import Batch
 from sparktf.scoring._executor._predictor import Predictor
 from sparktf.scoring._serving._feeding import Feed, leaf_of, with_fields_of
@@ -125,9 +126,12 @@ def score(
     is_uncounted = not predictor.null_rows.reaches_driver
     identifier = _identifier(rows, names)
     read = [*names, *filter(None, [identifier])]
-    files, places = (None, []) if groups else _own_files(rows, read, None if keep is None else kept)
+    is_udf = keep is None and dataframes.arrow_udf() is not None
+    scanned = None
+    if not (groups or isinstance(rows, FileRows)):
+        scanned = ScannedRows.of(rows, read if is_udf else [*kept, *read], is_udf)
     may_sample = check_shapes and (has_shapes or is_uncounted)
-    if may_sample and (sample := sample_of(files or rows, names)):
+    if may_sample and (sample := sample_of(scanned.files if scanned else rows, names)):
         if has_shapes:
             _check_shapes(predictor, feeds, names, leaves, sample)
         if is_uncounted:
@@ -143,10 +147,10 @@ def score(
         scored = groups.with_column(result, predictor, predict, read, kind)
     elif isinstance(rows, FileRows):
         scored = _from_files(rows, kept, result, of_rows, read, kind)
-    elif files is not None and places:
-        scored = rows.withColumn(result, files.by_place(places, read, of_rows, kind))
-    elif files is not None:
-        scored = _from_files(files, kept, result, of_rows, read, kind)
+    elif scanned is not None and is_udf:
+        scored = rows.withColumn(result, scanned.udf(read, of_rows, kind))
+    elif scanned is not None:
+        scored = _from_files(scanned, kept, result, of_rows, read, kind)
     else:
         needed = map(dataframes.column, dict.fromkeys([*kept, *read]))
         narrow = rows if keep is None else rows.select(*needed)
@@ -170,18 +174,6 @@ def _rows_of(df: object) -> DataFrame | FileRows:
             f"not {type(df).__name__}."
         )
     return cast(DataFrame, df)
-
-
-def _own_files(
-    rows: DataFrame | FileRows, read: Sequence[str], kept: Sequence[str] | None
-) -> tuple[FileRows | None, list[Column]]:
-    """The files of a DataFrame that only scans them, and its rows' places if that scan stays."""
-    if isinstance(rows, FileRows):
-        return None, []
-    if kept is not None or dataframes.arrow_udf() is None:
-        return FileRows.of_scan(rows, [*(rows.columns if kept is None else kept), *read]), []
-    places = places_of(rows)
-    return FileRows.of_scan(rows, read) if places else None, places
 
 
 def _kept_columns(keep: str | Sequence[str]) -> list[str]:
@@ -257,7 +249,7 @@ def _with_column(
 
 
 def _from_files(
-    rows: FileRows,
+    rows: FileRows | ScannedRows,
     kept: Sequence[str],
     name: str,
     predict: Callable[[Sequence[pa.Array]], pa.Array],

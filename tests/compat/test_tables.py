@@ -19,13 +19,13 @@ SOURCES = {p: ast.parse(p.read_text()) for p in (ROOT / "sparktf").rglob("*.py")
 NODES = [
     (p, node) for p, tree in SOURCES.items() if p.name not in TABLES for node in ast.walk(tree)
 ]
-# These belong to Python, to Spark, or to a folder of Parquet files.
+# These belong to Python, to Spark, to Iceberg, or to a folder of Parquet files.
 OF_OTHERS = re.compile(
     r"_(asdict|replace|exit|current_frames|getframe|run_exitfuncs|sparktf_\w+|j(sc|df|vm|sparkSession)|"
     r"plan|collect_as_arrow|active_spark_context|ensure_initialized|set|setDefault|resetUid|"
     r"defaultParamMap|"
     r"copyValues|paramMap|dummy|conn_info|root_directory|getOrCreate|setTaskContext|"
-    r"is_running_on_worker|value|accumulatorRegistry|SUCCESS|(common_)?metadata|view|conf)"
+    r"is_running_on_worker|value|accumulatorRegistry|SUCCESS|(common_)?metadata|view|conf|pos)"
 )
 
 

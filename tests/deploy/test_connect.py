@@ -30,7 +30,8 @@ def both(train):
 runner = sparktf.MirroredStrategyRunner(num_slots=3, min_slots=1, startup_timeout=100)
 for model in runner.run(both, train=df):
     main_job.check(df, model)
-main_job.check(converter, model, keep="id")
+for files in (converter, converter.cache_dir_url):
+    main_job.check(files, model, keep="id")
 assert df.select(sparktf.predict_udf(model)("x")).first()[0] > 0
 large = keras.Sequential([keras.Input([], dtype="int64"), keras.layers.Embedding(*table.shape)])
 large.set_weights([table])

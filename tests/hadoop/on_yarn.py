@@ -65,6 +65,17 @@ def tables_vocabularies_and_tfrecords(spark, root):
         assert sorted(sparktf.read_tfrecords(f"{folder}/records").collect()) == sorted(df.collect())
 
 
+def tables_are_read_in_place(spark, root):
+    from tests.lake import tables
+
+    rows = spark.range(0, 40, 1, 1).selectExpr("id", "array(float(id), 0.5F) x", "id % 2 odd")
+    for folder in ("hdfs:///data/in place", "s3a://lake/in place"):
+        rows.write.partitionBy("odd").parquet(folder)
+        df = spark.read.parquet(folder).where("odd = 1")
+        assert tables.check(df)
+        tables.check_scores(df)
+
+
 def a_model_is_saved_where_spark_would_look(spark, root):
     def save():
         import keras
@@ -176,6 +187,7 @@ def a_second_attempt_of_the_application(spark, root):
 
 IN_CLIENT_MODE = [
     tables_vocabularies_and_tfrecords,
+    tables_are_read_in_place,
     a_model_is_saved_where_spark_would_look,
     refusals_are_short_and_a_bare_path_is_never_local,
     a_killed_container_with_checkpoints_on_s3_and_curves_on_hdfs,

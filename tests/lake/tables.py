@@ -1,14 +1,17 @@
 """Seeded tables, edits and queries. Each is read in place as `collect()` gives it, or refused."""
 
+import contextlib
 import datetime
 import random
 
 import keras
 import numpy as np
 import pytest
+from py4j.protocol import Py4JJavaError
 
 import sparktf
 from tests.serving.tables import as_number, plain
+from tests.sessions import configured
 from tests.stacks import STACK
 
 DAYS = ["date'2024-01-01'", "date'2024-01-02'", "date'2024-01-03'"]
@@ -59,16 +62,47 @@ def check(df, may_refuse=None):
     return True
 
 
-def check_scores(df, tells_places=True):
-    model = keras.Sequential(
+def summing():
+    return keras.Sequential(
         [keras.Input([2], name="x"), keras.layers.Dense(1, None, False, "ones")]
     )
+
+
+def check_scores(df, tells_places=True):
+    model = summing()
     want = sorted((row.id, row.x[0] + 0.5) for row in df.collect())
     for keep in ("id", None):
         scored = sparktf.score(df, model, keep=keep).select("id", "prediction")
         assert sorted(map(tuple, scored.collect())) == want
         read = scored._jdf.queryExecution().executedPlan().toString()
         assert ("x:array" not in read) == bool(keep or tells_places or STACK == "emr7"), read
+
+
+def check_later_scores(table, edits, is_readable=True):
+    """A result that is computed after these edits has the rows that the table then has."""
+    names, df = ["id", "day", "shop"], table.spark.table(table.name)
+    results = [sparktf.score(df, summing(), keep=keep) for keep in (names, None)]
+    for edit in edits:
+        edit()
+    unscored = df.selectExpr(*names, "double(x[0] + 0.5) prediction")
+    want = table.spark.table(table.name).selectExpr(*names, "double(x[0] + 0.5)").collect()
+    for scored in (unscored, *results):
+        with contextlib.nullcontext() if is_readable else pytest.raises(Py4JJavaError):
+            assert sorted(scored.select(*names, "prediction").collect()) == sorted(want)
+
+
+def check_splits(spark, form, name):
+    """A file with many row groups is cut into several tasks' parts."""
+    sizes = {"parquet.block.size": "4096", "spark.sql.files.maxPartitionBytes": "7000"}
+    own = "'write.parquet.row-group-size-bytes' = 4096, 'read.split.target-size' = 7000"
+    small = {**sizes, "spark.sql.execution.arrow.maxRecordsPerBatch": "170"}
+    with configured(spark, small):
+        spark.sql(
+            f"create table {name} using {form} tblproperties ({own}) as "
+            "select id, array(float(id), 0.5F) x from range(0, 3000, 1, 1)"
+        )
+        assert spark.table(name).rdd.getNumPartitions() > len(spark.table(name).inputFiles()) + 1
+        check_scores(spark.table(name), tells_places=False)
 
 
 class Table:
@@ -97,6 +131,12 @@ class Table:
         self.sql(self._new()).select(self.spark.table(self.name).columns).write.insertInto(
             self.name
         )
+
+    def drop_day(self):
+        if self.form == "parquet":
+            self.sql(f"truncate table {self.name} partition (day = {DAYS[1]})")
+        else:
+            self.sql(f"delete from {self.name} where day = {DAYS[1]}")
 
     def add_column(self):
         self.sql(f"alter table {self.name} add columns (later int)")
@@ -151,6 +191,7 @@ class Table:
 
 def play(spark, form, name, seed):
     table = Table(spark, form, name, seed)
+    check_later_scores(table, [table.drop_day, table.append])
     safe = [table.append, table.add_column]
     safe.append(table.append if form == "parquet" else table.delete_rows)
     table.play(table.draw.sample(safe, len(safe)))
@@ -163,9 +204,15 @@ def play(spark, form, name, seed):
             sparktf.make_spark_converter(spark.table(name), copy=False)
 
 
-def vacuumed(spark, name):
+def deleted_later(spark, form, name):
+    table = Table(spark, form, name, 0)
+    # Delta itself cannot read a DataFrame that was made before the table had deletion vectors.
+    check_later_scores(table, [table.mark_rows_deleted], is_readable=form != "delta")
+
+
+def vacuumed(spark, form, name):
     """A Delta table loses the files that a converter reads."""
-    spark.sql(f"create table {name} using delta as select id from range(0, 4, 1, 1)")
+    spark.sql(f"create table {name} using {form} as select id from range(0, 4, 1, 1)")
     converter = sparktf.make_spark_converter(spark.table(name), copy=False)
     spark.sql(f"insert overwrite {name} values (9)")
     assert np.array_equal(next(iter(converter.dataset(9, features="id"))), range(4))

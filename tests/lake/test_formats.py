@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -42,9 +43,13 @@ SETTINGS = {
     "spark.log.level": "ERROR",
 }
 # A seed's parity picks whether a column is renamed, or dropped and added again.
-CASES = {"delta": ("delta", seeds.FIRST), "delta vacuum": ("delta", None)}
-if STACK == "emr7":
-    CASES |= {f"iceberg {n}": ("iceberg", seeds.FIRST + n) for n in range(2)}
+CASES = {"delta": ("delta", partial(tables.play, seed=seeds.FIRST))}
+CASES["delta vacuum"] = "delta", tables.vacuumed
+for form in ("delta", "iceberg") if STACK == "emr7" else ("delta",):
+    CASES[f"{form} splits"] = form, tables.check_splits
+    CASES[f"{form} deleted later"] = form, tables.deleted_later
+for n in range(2) if STACK == "emr7" else ():
+    CASES[f"iceberg {n}"] = "iceberg", partial(tables.play, seed=seeds.FIRST + n)
 
 
 def main(folder):
@@ -53,10 +58,10 @@ def main(folder):
     builder.config("spark.sql.catalog.ice.warehouse", f"{folder}/iceberg")
     path = os.pathsep.join(str(jars.artifact(name)) for name in JARS[STACK])
     spark, ended = builder.config("spark.driver.extraClassPath", path).getOrCreate(), {}
-    for at, (case, (form, seed)) in enumerate(CASES.items()):
+    for at, (case, (form, check)) in enumerate(CASES.items()):
         name = f"ice.db.t{at}" if form == "iceberg" else f"t{at}"
         try:
-            tables.vacuumed(spark, name) if seed is None else tables.play(spark, form, name, seed)
+            check(spark, form, name)
             ended[case] = "well"
         except BaseException:
             ended[case] = traceback.format_exc()

@@ -1,8 +1,10 @@
-import keras
+import pyarrow as pa
 import pytest
+from pyspark.errors import AnalysisException
 from pyspark.sql import functions as F
 
 import sparktf
+from sparktf.scoring._driver._scanned import ScannedRows
 from tests import seeds
 from tests.lake import tables
 from tests.sessions import configured
@@ -66,9 +68,65 @@ def test_scores_of_a_scan_in_small_batches_and_splits(spark, tmp_path):
     with configured(spark, small):
         df = spark.read.parquet(str(tmp_path / "é %20"))
         tables.check_scores(df)
-        model = keras.Sequential(
-            [keras.Input([2], name="x"), keras.layers.Dense(1, None, False, "ones")]
+        later = (
+            sparktf.score(df, tables.summing())
+            .where("odd = 1 and id % 7 < 2")
+            .select("id", "prediction")
         )
-        later = sparktf.score(df, model).where("odd = 1 and id % 7 < 2").select("id", "prediction")
         want = [(n, n + 0.5) for n in range(1, 3000, 2) if n % 7 < 2]
         assert sorted(map(tuple, later.collect())) == want
+
+
+@pytest.fixture
+def table(spark, tmp_path):
+    rows = spark.range(0, 9, 1, 1).selectExpr("id", "array(float(id), 0.5F) x", "0d prediction")
+    rows.write.saveAsTable("scores", path=str(tmp_path))
+    yield spark.table("scores")
+    spark.sql("drop table scores")
+
+
+def test_spark_refuses_to_overwrite_a_table_with_its_own_scores(table, tmp_path):
+    """It would delete the files first, and the tasks would then find none."""
+    model, kept = tables.summing(), ["id", "x"]
+    results = [
+        sparktf.score(table.select(kept), model),
+        sparktf.score(table, model, keep=kept),
+        sparktf.score(sparktf.make_spark_converter(table, copy=False), model, keep=kept),
+    ]
+    for scored in results:
+        with pytest.raises(AnalysisException, match="UNSUPPORTED_OVERWRITE"):
+            scored.write.mode("overwrite").saveAsTable("scores")
+    for given in (tmp_path, sparktf.make_spark_converter(tmp_path)):
+        results.append(sparktf.score(given, model, keep=kept))
+    for scored in results:
+        with pytest.raises(AnalysisException, match="UNSUPPORTED_OVERWRITE"):
+            scored.write.insertInto("scores", overwrite=True)
+        assert sorted(row.prediction for row in scored.collect()) == [n + 0.5 for n in range(9)]
+
+
+def test_a_later_cache_a_view_and_a_later_file_of_another_type(spark, table, tmp_path):
+    want = [(n, n + 0.5) for n in range(9)]
+    scored = sparktf.score(table, tables.summing(), keep="id")
+    table.cache().count()
+    assert sorted(map(tuple, scored.select("*").collect())) == want
+    table.unpersist()
+    viewed = sparktf.score(spark.sql("from {t} select *", t=table), tables.summing(), keep="id")
+    assert sorted(map(tuple, viewed.collect())) == want
+    table.selectExpr("id", "array(1d, 2d) x").write.mode("append").parquet(str(tmp_path))
+    spark.catalog.refreshTable("scores")
+    with pytest.raises(Exception, match=r"'x' is list<\w+: double.*\s+Call score\(\) again"):
+        scored.select("*").collect()
+
+
+def test_a_split_in_which_spark_counts_other_rows_is_refused(table):
+    """Where a table tells no row's index, that count is what shows a deleted row."""
+    reader, _ = ScannedRows.of(table, ["id"], for_udf=False)._reader(["id"])
+    reader._has_index, (url,) = False, table.inputFiles()
+
+    def read(rows):
+        given = [pa.array([value] * rows) for value in (url, 0, 1 << 20)]
+        return [ids.to_pylist() for (ids,) in reader.rows_at([given])]
+
+    assert read(9) == [list(range(9))]
+    with pytest.raises(sparktf.DataError, match=r"Spark reads 8 rows where .* holds 9"):
+        read(8)

@@ -1,15 +1,15 @@
-"""Driver, and executors for a large table: a DataFrame's own Parquet files as a source of rows."""
+"""Driver and executors: a DataFrame's own Parquet files as a source of rows."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 
 from sparktf._platform import arrow, dataframes, hadoop, scans, storage
 from sparktf._platform.scans import NotAScan, Scan, ScanFile
@@ -23,16 +23,47 @@ _FIELD_ID = b"PARQUET:field_id"
 
 
 @dataclass(frozen=True)
-class _Choice:
-    """Gives a file's columns that the table has, once they mean the same in both."""
+class Table:
+    """A DataFrame's columns, and the proof that a file means the same to us as to Spark."""
 
     schema: pa.Schema
     scan: Scan  # without its files
-    ignore_case: bool
+    rules: ReadRules
 
-    def __call__(self, file: pq.ParquetFile, url: str) -> list[str]:
-        fold, int96 = folding(self.ignore_case), int96_columns(file)
-        wanted = {fold(field.name): field for field in self.schema}
+    @classmethod
+    def of(cls, df: DataFrame) -> tuple[Table, list[ScanFile]]:
+        """With the files that it has now. It raises `NotAScan` for a plan that is not proved."""
+        spark, scan = df.sparkSession, scans.scan_of(df)
+        hadoop.refresh(spark)
+        table = cls(
+            dataframes.arrow_schema(df.schema), replace(scan, files=[]), ReadRules.of(spark)
+        )
+        return table, scan.files
+
+    def source(
+        self, files: Sequence[ScanFile], spark: SparkSession | None, reads_values: bool
+    ) -> ParquetSource:
+        """It raises `NotAScan` for a file that is not proved."""
+        root, listed = _below_one_root(files)
+        found = survey_files(root, listed, spark, self.rules, reads_values, self._stored_columns)
+        fold = folding(self.rules.ignore_case)
+        names = {fold(name): name for name in self.schema.names}
+        profile = {(names[fold(path[0])], *path[1:]): seen for path, seen in found.profile.items()}
+        for path, seen in profile.items():
+            if seen.problem:
+                raise NotAScan(f"its column {path[0]!r} has {seen.problem.partition('. ')[0]}")
+        types = {names[fold(name)]: kind for name, kind in found.types.items()}
+        for field in self.schema:
+            if field.name not in types:  # a partition column, or one that no file has
+                nulls = any(dict(file.partition).get(field.name) is None for file in listed)
+                types[field.name], profile[(field.name,)] = field.type, ValueFacts(nulls)
+        ordered = pa.schema([(name, types[name]) for name in self.schema.names])
+        return ParquetSource(root, ordered, profile, found.files, self.rules.ignore_case)
+
+    def _stored_columns(self, file: pq.ParquetFile, url: str) -> list[str]:
+        """Those of a file's columns that the table has, once they mean the same in both."""
+        fold, int96 = folding(self.rules.ignore_case), int96_columns(file)
+        wanted = {fold(f.name): f for f in self.schema if f.name not in self.scan.partition_columns}
         chosen = [field for field in file.schema_arrow if fold(field.name) in wanted]
         for field in chosen:
             kind = wanted[fold(field.name)].type
@@ -80,12 +111,8 @@ def _plain(kind: pa.DataType | None) -> object:
     return pa.types.is_map(kind), _plain(arrow.item_type(kind))
 
 
-def source_of(df: DataFrame, reads_values: bool) -> ParquetSource:
-    """With `df`'s columns and rows. It raises `NotAScan` where that is not proved."""
-    spark, scan = df.sparkSession, scans.scan_of(df)
-    schema, rules = dataframes.arrow_schema(df.schema), ReadRules.of(spark)
-    hadoop.refresh(spark)
-    listed = sorted((file for file in scan.files if file.size), key=lambda file: file.url)
+def _below_one_root(files: Sequence[ScanFile]) -> tuple[str, list[File]]:
+    listed = sorted((file for file in files if file.size), key=lambda file: file.url)
     first, last = (listed[at].url.split("/")[:-1] if listed else ["file:///"] for at in (0, -1))
     shared = itertools.takewhile(lambda parts: parts[0] == parts[1], zip(first, last, strict=False))
     root = "/".join(part for part, _ in shared)
@@ -100,20 +127,4 @@ def source_of(df: DataFrame, reads_values: bool) -> ParquetSource:
         return File(file.url[len(root) + 1 :], file.size, found.mtime_ns, (), file.partition)
 
     with ThreadPoolExecutor(1 if storage.is_local(root) else 16) as pool:
-        files = list(pool.map(described, listed))
-    stored = pa.schema([field for field in schema if field.name not in scan.partition_columns])
-    choice = _Choice(stored, replace(scan, files=[]), rules.ignore_case)
-    found = survey_files(root, files, spark, rules, reads_values, choice)
-    fold = folding(rules.ignore_case)
-    names = {fold(name): name for name in df.columns}
-    profile = {(names[fold(path[0])], *path[1:]): seen for path, seen in found.profile.items()}
-    for path, seen in profile.items():
-        if seen.problem:
-            raise NotAScan(f"its column {path[0]!r} has {seen.problem.partition('. ')[0]}")
-    types = {names[fold(name)]: kind for name, kind in found.types.items()}
-    for name in df.columns:
-        if name not in types:  # a partition column, or one that no file has
-            nulls = any(dict(file.partition).get(name) is None for file in files)
-            types[name], profile[(name,)] = schema.field(name).type, ValueFacts(nulls)
-    ordered = pa.schema([(name, types[name]) for name in df.columns])
-    return ParquetSource(root, ordered, profile, found.files, rules.ignore_case)
+        return root, list(pool.map(described, listed))

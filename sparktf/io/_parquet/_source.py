@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +22,9 @@ from sparktf._platform import storage
 from sparktf.errors import DataError
 from sparktf.io._reading._sharding import Piece, even_shares, plan_pieces
 from sparktf.io._schema._profile import FieldPath, Profile, ValueFacts
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
 
 # pyarrow 14, which petastorm needs, can neither verify nor write them.
 _ARROW_VERIFIES = "page_checksum_verification" in inspect.signature(pq.ParquetFile).parameters
@@ -100,8 +103,7 @@ class VerifiedFile(pq.ParquetFile):
                     return  # a writer gives checksums to all pages or to none
 
     def _verify_pages(self, chunk: pq.ColumnChunkMetaData) -> bool:
-        start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)))
-        size, values = chunk.total_compressed_size, 0
+        start, size, values = _first_byte(chunk), chunk.total_compressed_size, 0
         stream = io.BufferedReader(self._handle.get_stream(start, size), min(size, 1 << 20))
         while stream.peek(1):
             header = dict(_numbers_of_struct(stream))
@@ -114,6 +116,11 @@ class VerifiedFile(pq.ParquetFile):
         if values != chunk.num_values:  # pyarrow 14 would crash
             raise OSError("a page's header is damaged")
         return True
+
+
+def _first_byte(chunk: pq.ColumnChunkMetaData) -> int:
+    offsets = (chunk.dictionary_page_offset, chunk.data_page_offset)
+    return int(min(filter(None, offsets), default=0))
 
 
 def _numbers_of_struct(
@@ -191,6 +198,7 @@ class ParquetSource:
     profile: Profile
     files: list[File]
     ignore_case: bool = False  # whether a file may spell a column's name in another case
+    frame: DataFrame | None = None  # one that reads these files; it stays on the driver
     rows: int = field(init=False)
     _group_rows: NDArray[np.int64] = field(init=False)
     _first_group: NDArray[np.int64] = field(init=False)
@@ -306,6 +314,15 @@ class ParquetSource:
             if not storage.is_passing(error):
                 self._check_file(file)
             raise
+
+    def middles(self, file: File) -> list[int]:
+        """The middle byte of each row group. The split that has it reads the row group."""
+        with reading(url := storage.join(self.url, file.name)):
+            footer, found = storage.retrying(url, lambda: self._footer(file, url))[0], []
+        for row_group in map(footer.row_group, range(footer.num_row_groups)):
+            chunks = list(map(row_group.column, range(row_group.num_columns)))
+            found.append(_first_byte(chunks[0]) + sum(c.total_compressed_size for c in chunks) // 2)
+        return found
 
     def _folded(self, name: str) -> str:
         return name.lower() if self.ignore_case else name

@@ -165,7 +165,9 @@ def _survey(
     found = survey_files(listing.url, files, spark, rules, reads_values)
     _add_partitions(found, listing.partitions)
     schema = pa.schema(found.types)
-    return ParquetSource(listing.url, schema, found.profile, found.files, found.ignore_case)
+    return ParquetSource(
+        listing.url, schema, found.profile, found.files, found.ignore_case, listing.frame
+    )
 
 
 def survey_files(
