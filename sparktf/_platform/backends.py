@@ -180,7 +180,10 @@ class Classic(Backend):
         return self._spark._jsparkSession.sessionState().newHadoopConf()
 
     def hadoop_values(self, pattern: str, names: Sequence[str]) -> HadoopValues:
-        return self._hadoop_conf().getValByRegex(f"^({pattern})$"), self._context.sparkUser()
+        found = self._hadoop_conf().getValByRegex(f"^({pattern})$")
+        # py4j ends a loop over a map with an exception, which takes PySpark 10 ms to convert.
+        values = {name: found.get(name) for name in found.keySet().toArray()}
+        return values, self._context.sparkUser()
 
     def has_file_system(self, scheme: str) -> bool:
         jvm: Any = self._spark._jvm

@@ -56,9 +56,9 @@ class Scan:
     partition_columns: list[str] = field(default_factory=list)  # which the files need not hold
     #: Where a table knows its fields by numbers: each one's path of names.
     field_paths: Mapping[int, tuple[str, ...]] | None = None
-    must_be_stored: frozenset[str] = (
-        frozenset()
-    )  # columns that are not null where a file lacks them
+    #: Columns that are not null where a file lacks them.
+    must_be_stored: frozenset[str] = frozenset()
+    has_log: bool = True  # as Delta and Iceberg do, which can come to mark rows as deleted
 
 
 def scan_of(df: DataFrame) -> Scan:
@@ -147,7 +147,7 @@ def _of_file_scan(df: DataFrame, scan: Any) -> Scan:
             files.append(
                 ScanFile(storage.absolute(file.getPath().toString()), file.getLen(), values)
             )
-    return Scan(files, list(wanted.values()))
+    return Scan(files, list(wanted.values()), has_log=_kind(form) != "ParquetFileFormat")
 
 
 def _value(name: str, value: Any, kind: pa.DataType) -> Any:

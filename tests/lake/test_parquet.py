@@ -1,10 +1,15 @@
+import itertools
+from types import SimpleNamespace
+
 import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from pyspark.errors import AnalysisException
 from pyspark.sql import functions as F
 
 import sparktf
-from sparktf.scoring._driver._scanned import ScannedRows
+from sparktf.scoring._driver._scanned import _STRIDE, ScannedRows, _Kind, _PlaceReader, _Run
 from tests import seeds
 from tests.lake import tables
 from tests.sessions import configured
@@ -58,9 +63,11 @@ def test_paths_and_what_is_refused(spark, folder, tmp_path):
 
 
 def test_scores_of_a_scan_in_small_batches_and_splits(spark, tmp_path):
-    rows = spark.range(0, 3000, 1, 2).selectExpr("id", "array(float(id), 0.5F) x", "id % 2 odd")
-    writer = rows.write.option("parquet.block.size", 4096).partitionBy("odd")
-    writer.parquet(str(tmp_path / "é %20"))
+    """Row groups are shorter than the stride between the rows that Spark tells, and longer."""
+    rows = spark.range(0, 12_000, 1, 1).selectExpr("id", "array(float(id), 0.5F) x", "id % 2 odd")
+    for part, size in (("id < 5000", 4096), ("id >= 5000", 30_000)):
+        writer = rows.where(part).write.option("parquet.block.size", size).partitionBy("odd")
+        writer.mode("append").parquet(str(tmp_path / "é %20"))
     small = {
         "spark.sql.execution.arrow.maxRecordsPerBatch": "170",
         "spark.sql.files.maxPartitionBytes": "9000",
@@ -73,7 +80,7 @@ def test_scores_of_a_scan_in_small_batches_and_splits(spark, tmp_path):
             .where("odd = 1 and id % 7 < 2")
             .select("id", "prediction")
         )
-        want = [(n, n + 0.5) for n in range(1, 3000, 2) if n % 7 < 2]
+        want = [(n, n + 0.5) for n in range(1, 12_000, 2) if n % 7 < 2]
         assert sorted(map(tuple, later.collect())) == want
 
 
@@ -96,8 +103,8 @@ def test_spark_refuses_to_overwrite_a_table_with_its_own_scores(table, tmp_path)
     for scored in results:
         with pytest.raises(AnalysisException, match="UNSUPPORTED_OVERWRITE"):
             scored.write.mode("overwrite").saveAsTable("scores")
-    for given in (tmp_path, sparktf.make_spark_converter(tmp_path)):
-        results.append(sparktf.score(given, model, keep=kept))
+    for files in (tmp_path, sparktf.make_spark_converter(tmp_path)):
+        results.append(sparktf.score(files, model, keep=kept))
     for scored in results:
         with pytest.raises(AnalysisException, match="UNSUPPORTED_OVERWRITE"):
             scored.write.insertInto("scores", overwrite=True)
@@ -121,12 +128,24 @@ def test_a_later_cache_a_view_and_a_later_file_of_another_type(spark, table, tmp
 def test_a_split_in_which_spark_counts_other_rows_is_refused(table):
     """Where a table tells no row's index, that count is what shows a deleted row."""
     reader, _ = ScannedRows.of(table, ["id"], for_udf=False)._reader(["id"])
-    reader._has_index, (url,) = False, table.inputFiles()
+    reader._kind, (url,) = _Kind.SPLIT, table.inputFiles()
 
     def read(rows):
-        given = [pa.array([value] * rows) for value in (url, 0, 1 << 20)]
-        return [ids.to_pylist() for (ids,) in reader.rows_at([given])]
+        told = [pa.array([value] * rows) for value in (url, 0, 1 << 20)]
+        return [ids.to_pylist() for (ids,) in reader.rows_at([told])]
 
     assert read(9) == [list(range(9))]
     with pytest.raises(sparktf.DataError, match=r"Spark reads 8 rows where .* holds 9"):
         read(8)
+
+
+@given(st.lists(st.integers(0, 2500), min_size=1, max_size=8), st.randoms())
+def test_each_row_group_goes_with_one_of_the_rows_that_spark_tells(group_rows, draw):
+    source = SimpleNamespace(files=[SimpleNamespace(group_rows=group_rows)])
+    reader = SimpleNamespace(_opened=lambda url: source)
+    told = len(range(0, sum(group_rows), _STRIDE))
+    cuts, found = sorted({0, told, *(draw.randint(0, told) for _ in range(3))}), []
+    for first, stop in itertools.pairwise(cuts):
+        run = _PlaceReader._with_row_groups(reader, _Run("", first * _STRIDE, stop - first, []))
+        found += range(run.start, run.start + run.rows)
+    assert found == list(range(sum(group_rows)))

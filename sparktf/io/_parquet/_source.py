@@ -297,7 +297,8 @@ class ParquetSource:
                     opened = open_file(url, footer, pre_buffer=not storage.is_local(url))
                 stored = {name: spellings.get(self._folded(name), name) for name in columns}
                 if most_bytes is not None:
-                    rows = min(rows, opened.rows_within(most_bytes, stored.values(), row_group))
+                    fitting = opened.rows_within(most_bytes, stored.values(), row_group)
+                    rows = min(rows, 1 << fitting.bit_length() - 1)  # whole batches of a model
                 at = 0
                 for batch in opened.batches(rows, list(stored.values()), row_group):
                     # Partition columns alone need nothing from the file but its number of rows.

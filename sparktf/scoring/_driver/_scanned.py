@@ -6,6 +6,7 @@ those that the table has when a job runs, and Spark still refuses to overwrite w
 
 from __future__ import annotations
 
+import enum
 import functools
 import itertools
 import re
@@ -22,7 +23,6 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import types as T
 
 from sparktf._platform import arrow, dataframes, folders, hadoop, sessions, storage
-from sparktf._platform.backends import backend_of
 from sparktf._platform.scans import NotAScan, ScanFile
 from sparktf.errors import DataError
 from sparktf.io._parquet._in_place import Table
@@ -30,31 +30,39 @@ from sparktf.io._parquet._source import File, ParquetSource
 from sparktf.io._reading._sharding import Piece
 from sparktf.scoring._driver._files import Compute, FileRows, read_piece
 
+_STRIDE = 1024
+
+
+class _Kind(enum.Enum):
+    """What Spark tells of a row besides its file."""
+
+    INDEX = enum.auto()
+    #: The index too, but only of one row in `_STRIDE`. That serves where no row can be deleted.
+    SOME_INDICES = enum.auto()
+    SPLIT = enum.auto()  # the first byte and the size of its part of the file; Delta tells no more
+
 
 class _Places(NamedTuple):
-    #: A row's file and its index there. Delta tells no index, so then its split's start and size.
+    kind: _Kind
     columns: list[Column]
     is_quoted: bool = True  # a file's URL has % escapes
 
-    @property
-    def has_index(self) -> bool:
-        return len(self.columns) == 2
 
-
-def _places_of(df: DataFrame) -> _Places | None:
+def _places_of(df: DataFrame, has_log: bool, for_udf: bool) -> _Places | None:
     """None where the plan hides them, as a view does."""
-    if not backend_of(df.sparkSession).has_own_jvm or df.isStreaming:
-        return None
     frame = df._jdf  # PySpark 3.5 lacks metadataColumn
     names = re.findall(r"(\w+)#", frame.queryExecution().analyzed().metadataOutput().mkString(" "))
     if {"_file", "_pos"} <= set(names):  # Iceberg's
-        return _Places([Column(frame.metadataColumn(n)) for n in ("_file", "_pos")], False)
+        columns = [Column(frame.metadataColumn(name)) for name in ("_file", "_pos")]
+        return _Places(_Kind.INDEX, columns, is_quoted=False)
     if names != ["_metadata"]:
         return None
     column = Column(frame.metadataColumn("_metadata"))
-    has_index = "row_index" in df.select(column).schema.simpleString()
-    within = ["row_index"] if has_index else ["file_block_start", "file_block_length"]
-    return _Places([column[name] for name in ("file_path", *within)])
+    if "row_index" in df.select(column).schema.simpleString():
+        kind = _Kind.INDEX if for_udf or has_log else _Kind.SOME_INDICES
+        return _Places(kind, [column["file_path"], column["row_index"]])
+    fields = ("file_path", "file_block_start", "file_block_length")
+    return None if for_udf else _Places(_Kind.SPLIT, [column[name] for name in fields])
 
 
 @dataclass(frozen=True)
@@ -69,10 +77,9 @@ class ScannedRows:
         """These columns of `df`, if its own files are proved to hold them, and tasks can read."""
         spark = df.sparkSession
         try:
-            places = _places_of(df)
-            if places is None or (for_udf and not places.has_index):
-                return None
             table, files = Table.of(df.select(*map(dataframes.column, dict.fromkeys(names))))
+            if (places := _places_of(df, table.scan.has_log, for_udf)) is None:
+                return None
             source = table.source(files, spark, reads_values=False)
         except Exception:  # Spark then reads them, and says what is wrong if it cannot either
             return None
@@ -105,6 +112,8 @@ class ScannedRows:
                 yield pa.RecordBatch.from_arrays(list(compute(columns)), called)
 
         places = dataframes.by_position(self._df.select(given))
+        if self._places.kind is _Kind.SOME_INDICES:
+            places = places.where(f"c1 % {_STRIDE} = 0")
         return places.mapInArrow(work, T.StructType(result))
 
     def udf(
@@ -125,7 +134,7 @@ class ScannedRows:
         """With the columns that Spark must give it."""
         places, settings = self._places, hadoop.refresh(self._df.sparkSession)
         reader = _PlaceReader(
-            self._table, self._source, names, places.has_index, places.is_quoted, settings
+            self._table, self._source, names, places.kind, places.is_quoted, settings
         )
         return reader, [*places.columns, *map(dataframes.column, reader.partition_columns)]
 
@@ -147,12 +156,12 @@ class _PlaceReader:
         table: Table,
         source: ParquetSource,
         names: Sequence[str],
-        has_index: bool,
+        kind: _Kind,
         is_quoted: bool,
         settings: hadoop.Settings,
     ) -> None:
         self._table, self._source, self._names, self._settings = table, source, names, settings
-        self._has_index, self._is_quoted = has_index, is_quoted
+        self._kind, self._is_quoted = kind, is_quoted
         self.partition_columns = [name for name in table.scan.partition_columns if name in names]
         wanted = set(names) - set(self.partition_columns)
         self._stored = pa.schema([field for field in table.schema if field.name in wanted])
@@ -162,8 +171,12 @@ class _PlaceReader:
         self._rest: Iterator[list[pa.Array]] | None = None
 
     def rows_at(self, batches: Iterable[Sequence[pa.Array]]) -> Iterator[list[pa.Array]]:
-        runs = itertools.chain.from_iterable(map(self._runs, batches))
-        for run in runs if self._has_index else self._of_splits(runs):
+        runs: Iterable[_Run] = itertools.chain.from_iterable(map(self._runs, batches))
+        if self._kind is _Kind.SPLIT:
+            runs = self._of_splits(runs)
+        elif self._kind is _Kind.SOME_INDICES:
+            runs = map(self._with_row_groups, runs)
+        for run in runs:
             for stored in self._read(run.url, run.start, run.start + run.rows):
                 found = dict(zip(self._stored.names, stored, strict=True))
                 for name, value in zip(self.partition_columns, run.values, strict=True):
@@ -175,13 +188,21 @@ class _PlaceReader:
         files, places, *others = map(arrow.plain, given)
         if not len(files):
             return
-        within, step = arrow.to_numpy(places), 1 if self._has_index else 0
+        within = arrow.to_numpy(places)
+        step = {_Kind.INDEX: 1, _Kind.SOME_INDICES: _STRIDE, _Kind.SPLIT: 0}[self._kind]
         differs = pc.not_equal(files[1:], files[:-1]).to_numpy(zero_copy_only=False)
         breaks = np.flatnonzero(differs | (np.diff(within) != step)) + 1
         for start, stop in itertools.pairwise([0, *breaks.tolist(), len(within)]):
             url = files[start].as_py()
             url = storage.absolute(unquote(url) if self._is_quoted else url)
             yield _Run(url, int(within[start]), stop - start, [other[start] for other in others])
+
+    def _with_row_groups(self, run: _Run) -> _Run:
+        """A row group goes with the first of its rows that Spark tells, or else the last before."""
+        edges, first = _row_starts(self._opened(run.url)), run.start // _STRIDE
+        owners = np.minimum(-(-edges[:-1] // _STRIDE), (edges[1:] - 1) // _STRIDE)
+        begin, end = edges[np.searchsorted(owners, [first, first + run.rows])].tolist()
+        return run._replace(start=begin, rows=end - begin)
 
     def _of_splits(self, runs: Iterable[_Run]) -> Iterator[_Run]:
         """From ranges of bytes to ranges of rows. Spark must have counted as many rows in each."""
