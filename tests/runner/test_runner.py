@@ -123,6 +123,19 @@ def test_one_ranks_exception_ends_all_and_is_not_retried(spark, caplog):
     assert "restarting" not in caplog.text
 
 
+def test_a_crash_in_native_code_shows_its_cause_and_the_users_line(spark):
+    def crash():
+        import tensorflow as tf
+
+        with tf.compat.v1.Session(graph=tf.Graph()) as session:  # a function would prune the op
+            session.run(tf.raw_ops.Abort(error_msg="no room for a thread"))
+
+    with pytest.raises(sparktf.TrainingError, match="killed by SIGABRT") as raised:
+        Runner(num_slots=1).run(crash)
+    said = str(raised.value)
+    assert "no room for a thread" in said and " in crash" in said and "-packages" not in said, said
+
+
 def test_what_is_certain_to_fail_fails_before_launch(spark):
     df, jobs = spark.range(1), spark.sparkContext.statusTracker().getJobIdsForGroup
     before = jobs()

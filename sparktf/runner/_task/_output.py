@@ -19,6 +19,12 @@ from sparktf.runner._protocol._job import Job
 from sparktf.runner._protocol._messages import LABEL_MARK, Bar, OutputOf, Printed
 
 _ANSI = re.compile(r"\x1b\[[0-9;]*m")
+# A crash prints its cause and then every thread's stack, of which an error shows the user's frames.
+_OF_A_CRASH = re.compile(
+    r" +@ +0x|\*\*\* Check failure|(Current t|T)hread 0x|Extension modules: |  <no Python frame>"
+    r'|  File "(<string>|<frozen .*|.*/(lib(64)?/python[\d.]+|\w+-packages)/.*'
+    r'|.*/sparktf/(.*/)?_\w+\.py)", line \S+ in '
+)
 _LONGEST_LINE = 1 << 16
 
 
@@ -93,7 +99,7 @@ class Forwarder:
         if self._echo:
             print("\n".join(lines), file=sys.stderr, flush=True)
         lines = [line for line in lines if line and not (self._quiet and is_noise(line))]
-        self.tail.extend(lines)
+        self.tail.extend(itertools.filterfalse(_OF_A_CRASH.match, lines))
         if lines:
             self.post(Printed(lines, stream, self._labels.get(stream)))
 
