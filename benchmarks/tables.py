@@ -106,7 +106,9 @@ def limited(rows, folder):
 def memory(rows=16_000_000):
     total = 2 * rows * WIDTH * 4
     with tempfile.TemporaryDirectory() as folder:
-        options = {"num_slots": 4, "checkpoint_dir": f"{folder}/run"}
+        # TensorFlow's allocator would reserve all that the limit leaves, and no thread could start.
+        env = {"TF_MKL_ALLOC_MAX_BYTES": str(int(0.75 * rows * WIDTH * 4))}
+        options = {"num_slots": 4, "checkpoint_dir": f"{folder}/run", "env": env}
         sparktf.MirroredStrategyRunner(**options, shard_tables_above=64 << 20).run(
             limited, rows=rows, folder=folder
         )
