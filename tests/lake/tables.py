@@ -71,6 +71,9 @@ def summing():
 def check_scores(df, tells_places=True):
     model = summing()
     want = sorted((row.id, row.x[0] + 0.5) for row in df.collect())
+    scored = sparktf.score(sparktf.make_spark_converter(df, copy=False), model, keep="id")
+    assert sorted(map(tuple, scored.collect())) == want
+    assert "x:array" not in scored._jdf.queryExecution().executedPlan().toString()
     for keep in ("id", None):
         scored = sparktf.score(df, model, keep=keep).select("id", "prediction")
         assert sorted(map(tuple, scored.collect())) == want

@@ -1,6 +1,7 @@
 import datetime
 import importlib
 import os
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -111,11 +112,10 @@ def test_arrays_from_files_keep_their_rows_order_and_pruning(spark, ansi, in_pla
     plan = scored._jdf.queryExecution().executedPlan().toString()
     # Without Arrow UDFs, Spark cannot move a filter ahead of the model.
     assert ("PartitionFilters: [isnotnull(day" in plan) == hasattr(F, "arrow_udf")
-    if in_place and not hasattr(F, "arrow_udf"):
-        assert "FileScan" not in plan
-    else:
-        assert "ColumnarToRow" in plan.splitlines()[-2]
-    assert ("row_index" in plan) == (in_place and hasattr(F, "arrow_udf"))
+    assert "ColumnarToRow" in plan.splitlines()[-2] and ("row_index" in plan) == in_place
+    # There Spark also leaves the other columns to the tasks, and its scan gives only places.
+    reads_input = re.search(r"FileScan parquet \[[^\]]*\bx#", plan) is not None
+    assert reads_input == (not in_place or hasattr(F, "arrow_udf"))
 
 
 @both
