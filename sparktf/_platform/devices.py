@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from pyspark import TaskContext
 
-from sparktf._platform import quiet
+from sparktf._platform import garbage, quiet
 from sparktf.errors import ClusterError
 
 _GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
@@ -57,13 +57,8 @@ def start_in_task() -> list[str]:
 def _start() -> list[str]:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-    was_collecting = gc.isenabled()
-    gc.disable()  # collections take a third of this import's time, and find nothing
-    try:
+    with garbage.collection_paused():  # it takes a third of this import's time, and finds nothing
         import tensorflow as tf
-    finally:
-        if was_collecting:
-            gc.enable()
     gc.freeze()  # Spark collects garbage after each task, and would go over all of that import
     task, gpu, inherited = TaskContext.get(), _task_gpu(), os.environ.get("CUDA_VISIBLE_DEVICES")
     visible = inherited or ("" if gpu is None or gpu.isdigit() else gpu)

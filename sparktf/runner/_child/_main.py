@@ -21,7 +21,7 @@ from pyspark import BarrierTaskContext, BarrierTaskInfo, TaskContext
 from sparktf import _context
 from sparktf._comm._communicator import Communicator
 from sparktf._context import Phase, Role
-from sparktf._platform import hadoop, shipping
+from sparktf._platform import garbage, hadoop, shipping
 from sparktf._timing import stopwatch
 from sparktf.runner._child._tracebacks import describe, users_own
 from sparktf.runner._protocol._job import ChildSetup, accumulator_values, restore_spark_state
@@ -63,10 +63,11 @@ class TaskConnection:
             time.sleep(0.5)
 
     def report(self) -> None:
-        top = sys._current_frames()[threading.main_thread().ident or 0]
-        stack = [
-            (f.f_code.co_filename, n or 0, f.f_code.co_name) for f, n in traceback.walk_stack(top)
-        ]
+        # Python 3.11 may collect garbage in the middle of fetching a frame. If the main thread runs
+        # on meanwhile, freed memory is read: that ends this thread, or the whole process.
+        with garbage.collection_paused():
+            walk = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
+            stack = [(f.f_code.co_filename, n or 0, f.f_code.co_name) for f, n in walk]
         activity, communicator = _context.activity, self.communicator
         awaited = communicator.waits_for
         waits_for = activity.waits_for if awaited is None else awaited
