@@ -22,7 +22,7 @@ def test_the_doctors_exit_status_on_a_live_master(options, status, said):
         "-m", "sparktf", "doctor", "--master", "local[2]", *options, status=status, cwd=ROOT
     )
     assert re.search(said, printed), printed
-    assert ("FAILED" in printed) == bool(status) and "Traceback" not in printed
+    assert ("FAILED" in printed) == bool(status) and "Traceback" not in printed, printed
 
 
 @pytest.mark.parametrize("command", ["demo", "doctor"])

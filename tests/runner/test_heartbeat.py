@@ -23,6 +23,7 @@ def descend_with_more(depth, first=1, second=(2,), third="3"):
 
 def report():
     for _ in range(500):
+        time.sleep(0.001)
         task.report()
 
 random.seed(0)
